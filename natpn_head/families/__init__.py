@@ -1,0 +1,30 @@
+"""Target families. A new one is a file and a line in `FAMILIES`."""
+
+from natpn_head.families.base import Family, Posterior
+from natpn_head.families.bernoulli import BernoulliFamily
+from natpn_head.families.categorical import CategoricalFamily
+from natpn_head.families.negative_binomial import NegativeBinomialFamily
+from natpn_head.families.normal import NormalFamily
+from natpn_head.families.poisson import PoissonFamily
+from natpn_head.families.von_mises import VonMisesFamily
+
+__all__ = ["FAMILIES", "Family", "Posterior", "families_for"]
+
+_ALL: list[type[Family]] = [
+    CategoricalFamily,
+    BernoulliFamily,
+    NormalFamily,
+    PoissonFamily,
+    NegativeBinomialFamily,
+    VonMisesFamily,
+]
+FAMILIES = {family.name: family for family in _ALL}
+
+
+def families_for(task: str, preferred: str = "auto") -> list[type[Family]]:
+    """The families that can serve a task; `fit` picks among several by held-out likelihood."""
+    found = [family for family in FAMILIES.values() if family.task == task]
+    if not found:
+        tasks = list(dict.fromkeys(family.task for family in FAMILIES.values()))
+        raise ValueError(f"task={task!r} is unknown; use one of {tasks}.")
+    return [family for family in found if family.name == preferred] or found

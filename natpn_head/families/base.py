@@ -1,0 +1,198 @@
+"""The interface of a target family.
+
+The decoder's `outputs` (..., width) pass through the family's link to an `estimate`
+(..., *shape, parameters), which stands for χ(x) in whichever form is numerically safe. `shape`
+is () for one target per row and (K,) for several.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, Protocol
+
+import torch
+from torch import Tensor
+
+from natpn_head.labels import Labels
+from natpn_head.part import Part
+
+# Inside the posterior only. e^30 leaves room for any product that the closed forms take.
+MAX_LOG_EVIDENCE = 30.0
+
+
+class Posterior(Protocol):
+    """A `torch.distributions` object over the target distribution's parameters."""
+
+    def expected_log_likelihood(self, targets: Tensor) -> Tensor: ...
+
+    def entropy(self) -> Tensor: ...
+
+    def predictive(self) -> Any: ...
+
+
+class Family(Part, ABC):
+    """A target distribution with its conjugate prior."""
+
+    name: ClassVar[str]
+    task: ClassVar[str]
+    labels: ClassVar[type[Labels]]
+    # Whether the spread is a parameter of the likelihood, rather than a recalibration of it.
+    needs_spread: ClassVar[bool] = False
+    # Whether every row belongs to exactly one class, by which the density can group rows.
+    partitions_rows: ClassVar[bool] = False
+    # Whether the outputs are logits, whose scale is a temperature.
+    tempered: ClassVar[bool] = False
+    # Whether a backbone's own outputs have one obvious meaning for this family.
+    can_keep_classifier: ClassVar[bool] = False
+
+    log_spread: Tensor
+
+    def __init__(self, shape: Sequence[int] = (), classes: int = 0) -> None:
+        super().__init__()
+        self.shape, self.classes = tuple(shape), classes
+        self.register_buffer("log_spread", torch.zeros(self.shape))
+
+    def settings(self) -> dict[str, Any]:
+        return {"shape": list(self.shape), "classes": self.classes}
+
+    @property
+    def stages(self) -> tuple[int, ...]:
+        """Widths of the decoder's blocks of outputs; each is a convex fit given the ones before."""
+        return (math.prod(self.shape),)
+
+    @property
+    @abstractmethod
+    def log_prior_evidence(self) -> Tensor | float:
+        """log n₀."""
+
+    def match_prior(self, targets: Tensor) -> None:
+        """Sets the prior from the training targets, where it depends on them."""
+
+    @abstractmethod
+    def stage_loss(self, outputs: Tensor, targets: Tensor, earlier: Tensor) -> Tensor:
+        """(rows,) loss of one stage, given the held-out outputs (rows, ...) of earlier stages."""
+
+    @abstractmethod
+    def link(self, outputs: Tensor) -> Tensor:
+        """The estimate."""
+
+    @abstractmethod
+    def statistics(self, targets: Tensor) -> Tensor:
+        """The sufficient statistics u(y), in the estimate's form."""
+
+    @abstractmethod
+    def update(self, estimate: Tensor, log_evidence: Tensor) -> Posterior:
+        """The conjugate update; `log_evidence` is bounded above and broadcasts over `shape`."""
+
+    @abstractmethod
+    def target_entropy(self, estimate: Tensor) -> Tensor:
+        """(..., *shape) entropy of the target distribution at χ(x)."""
+
+    def pool(self, estimates: Tensor, log_shares: Tensor) -> Tensor:
+        """The weighted mean of χ over the first dimension. By default χ is held as its log."""
+        return (estimates + log_shares).logsumexp(0)
+
+    def adopt(self, logits: Tensor) -> Tensor:
+        """A kept classifier's outputs, as the first stage's."""
+        return logits
+
+    def own_value(self, logits: Tensor) -> Tensor:
+        """What a kept classifier itself predicts."""
+        return logits.reshape(*logits.shape[:-1], *self.shape)
+
+    def posterior(self, estimate: Tensor, log_evidence: Tensor) -> Posterior:
+        """The per-input update, for `log_evidence` of shape (...)."""
+        return self.update(estimate, self._per_target(log_evidence.clamp(max=MAX_LOG_EVIDENCE)))
+
+    def combine(self, estimates: Tensor, log_evidence: Tensor) -> tuple[Tensor, Tensor]:
+        """Bayes' rule over the first dimension: evidence adds, and χ is its weighted mean."""
+        log_shares = self._per_target(log_evidence.log_softmax(0))[..., None]
+        return self.pool(estimates, log_shares), log_evidence.logsumexp(0)
+
+    def observe(self, targets: Tensor) -> Posterior:
+        """The update from N observations (N, *shape)."""
+        statistics = self.statistics(targets)
+        return self.posterior(*self.combine(statistics, statistics.new_zeros(len(targets))))
+
+    def value(self, estimate: Tensor, log_evidence: Tensor) -> Tensor:
+        """The point prediction, in the form of the targets."""
+        mean: Tensor = self.posterior(estimate, log_evidence).predictive().mean
+        return mean
+
+    def logits(self, estimate: Tensor, log_evidence: Tensor) -> Tensor:
+        """What `forward` returns as logits."""
+        return self.value(estimate, log_evidence)
+
+    def total(self, per_target: Tensor) -> Tensor:
+        """Sums a quantity over a row's several targets."""
+        return per_target.sum(-1) if self.shape else per_target
+
+    def bayesian_loss(self, posterior: Posterior, targets: Tensor, entropy_weight: float) -> Tensor:
+        """(...) values of −E[log P(y|θ)] − λ·H[Q]."""
+        loss = -posterior.expected_log_likelihood(targets)
+        return self.total(loss - entropy_weight * posterior.entropy() if entropy_weight else loss)
+
+    def log_loss(self, estimate: Tensor, log_evidence: Tensor, targets: Tensor) -> Tensor:
+        """(...) negative log density of the predictive distribution."""
+        predictive = self.posterior(estimate, log_evidence).predictive()
+        return -self.total(predictive.log_prob(targets.to(estimate.dtype)))
+
+    def nonconformity(self, estimate: Tensor, log_evidence: Tensor, targets: Tensor) -> Tensor:
+        """(..., *shape) conformal scores: minus the log of the predictive tail beyond a target."""
+        tail: Tensor = self.posterior(estimate, log_evidence).predictive().tail(targets)
+        return -tail.log()
+
+    def errors(self, values: Tensor, targets: Tensor) -> Tensor:
+        """(..., *shape) sizes of the prediction errors."""
+        return (values - targets).abs()
+
+    def width(self, low: Tensor, high: Tensor) -> Tensor:
+        return high - low
+
+    def covers(self, low: Tensor, high: Tensor, targets: Tensor) -> Tensor:
+        return (low <= targets) & (targets <= high)
+
+    def _per_target(self, per_row: Tensor) -> Tensor:
+        return per_row[..., None] if self.shape else per_row
+
+    def _per_output(self, outputs: Tensor, parameters: int = 1) -> Tensor:
+        """(..., parameters · K) to (..., *shape, parameters)."""
+        blocks = outputs.unflatten(-1, (parameters, -1)).transpose(-1, -2)
+        per_output: Tensor = blocks if self.shape else blocks.squeeze(-2)
+        return per_output
+
+
+class ClassFamily(Family):
+    """A family whose predictions are labels, with probabilities and label sets."""
+
+    tempered = can_keep_classifier = True
+
+    @property
+    def stages(self) -> tuple[int, ...]:
+        return (self.classes,)
+
+    @abstractmethod
+    def probs(self, estimate: Tensor, log_evidence: Tensor) -> Tensor:
+        """(..., C) posterior mean."""
+
+    @abstractmethod
+    def confidence(self, probs: Tensor) -> Tensor:
+        """(...) probability that the prediction is right."""
+
+    @abstractmethod
+    def members(self, targets: Tensor) -> Tensor:
+        """Targets as a (..., C) boolean mask."""
+
+    def label_scores(self, estimate: Tensor, log_evidence: Tensor) -> Tensor:
+        """(..., C) nonconformity of each label; −∞ for those that every set must hold."""
+        scores = -self.probs(estimate, log_evidence).clamp(min=1e-30).log()
+        predicted = self.members(self.value(estimate, log_evidence))
+        prior_wins = (log_evidence < self.log_prior_evidence)[..., None]
+        return scores.masked_fill(predicted | prior_wins, -math.inf)
+
+    def nonconformity(self, estimate: Tensor, log_evidence: Tensor, targets: Tensor) -> Tensor:
+        scores = self.label_scores(estimate, log_evidence)
+        return scores.masked_fill(~self.members(targets), -math.inf).amax(-1)
+
+    def errors(self, values: Tensor, targets: Tensor) -> Tensor:
+        return (self.members(values) != self.members(targets)).any(-1).to(torch.float32)

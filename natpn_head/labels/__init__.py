@@ -1,0 +1,16 @@
+"""Checks users' labels, turns them into target tensors, and gives them back as they came."""
+
+from natpn_head.labels.base import Label, Labels, as_rows
+from natpn_head.labels.classes import ClassLabels, LabelSets
+from natpn_head.labels.numbers import Angles, Counts, RealTargets
+
+__all__ = [
+    "Angles",
+    "ClassLabels",
+    "Counts",
+    "Label",
+    "LabelSets",
+    "Labels",
+    "RealTargets",
+    "as_rows",
+]

@@ -1,0 +1,193 @@
+"""Labels that name classes."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from natpn_head.labels.base import (
+    IGNORE,
+    Label,
+    Labels,
+    Where,
+    is_missing,
+    is_sequence,
+    plain,
+    rank_of,
+)
+
+
+class ClassLabels(Labels):
+    """One class per row: strings, integers or booleans."""
+
+    has_classes = True
+
+    def depth(self) -> int:
+        return 0
+
+    def looks_per_position(self, rows: list[Any]) -> bool:
+        return any(is_sequence(row) and (len(row) > 1 or rank_of(row) > 1) for row in rows[:100])
+
+    def check_fittable(self) -> None:
+        if len(self.classes) < 2:
+            raise ValueError(
+                f"Classification needs at least two classes, but there is only {self.classes}. "
+                "Add rows of another class."
+            )
+
+    def adopt(self, names: list[Label], rows: list[Any] | None) -> Self:
+        classes = list(names)
+        given = replace(self, own_names=None, classes=[]).learn(rows).classes if rows else []
+        if given and not isinstance(given[0], str):
+            classes = [type(given[0])(index) for index in range(len(names))]
+        own = replace(self, classes=classes, own_names=names)
+        lookup = own._lookup()
+        for label in given:
+            if (index := lookup.get(label, lookup.get(_folded(label)))) is not None:
+                classes[index] = label
+        return own
+
+    def decode(self, values: Tensor) -> Any:
+        return np.array(self.classes, dtype=object)[values.numpy()].tolist()
+
+    def index_of(self, label: Any) -> int:
+        return int(ClassLabels._encode(self, [label], lambda _: "the list")[0])
+
+    def _lookup(self) -> dict[Label, int]:
+        lookup: dict[Label, int] = {}
+        if self.own_names is not None:
+            lookup |= {index: index for index in range(len(self.own_names))}
+            lookup |= {_folded(name): index for index, name in enumerate(self.own_names)}
+            lookup |= {name: index for index, name in enumerate(self.own_names)}
+        return lookup | {label: index for index, label in enumerate(self.classes)}
+
+    def _learn(self, values: list[Any], where: Where) -> Self:
+        if self.own_names is not None:
+            ClassLabels._encode(self, values, where)
+            return self
+        first_seen: dict[Label, int] = {}
+        for index, value in enumerate(values):
+            first_seen.setdefault(_class_label(value, index, where), index)
+        known = set(self.classes)
+        new = [label for label in first_seen if label not in known]
+        example = (self.classes or new or [0])[0]
+        for label in new:
+            if isinstance(label, str) != isinstance(example, str):
+                raise ValueError(
+                    f"The label {label!r} in {where(first_seen[label])} is of another type than "
+                    f"{example!r}. Use all strings or all integers."
+                )
+        return replace(self, classes=[*self.classes, *sorted(new)])
+
+    def _encode(self, values: list[Any], where: Where) -> Tensor:
+        lookup = self._lookup()
+        indices = []
+        for index, value in enumerate(values):
+            label = _class_label(value, index, where)
+            found = lookup.get(label)
+            if found is None and self.own_names is not None:
+                found = lookup.get(_folded(label))
+            if found is None:
+                fix = "Correct it, or teach it with update()."
+                if self.own_names is not None:
+                    fix = "keep_classifier=True cannot add classes: use these or their indices."
+                shown = f"{self.classes[:10]}{' …' if len(self.classes) > 10 else ''}"
+                raise ValueError(f"The label {label!r} in {where(index)} is not in {shown}. {fix}")
+            indices.append(found)
+        return torch.tensor(indices, dtype=torch.long)
+
+
+def _folded(label: Label) -> Label:
+    return label.casefold() if isinstance(label, str) else label
+
+
+def _class_label(value: Any, index: int, where: Where) -> Label:
+    value = plain(value)
+    if is_sequence(value) and len(value) == 1:
+        value = plain(value[0])
+    if is_missing(value) or (not is_sequence(value) and value == IGNORE):
+        raise ValueError(f"The label in {where(index)} is missing. Label that row or drop it.")
+    if isinstance(value, float) and not value.is_integer():
+        raise ValueError(
+            f'The label {value} in {where(index)} is not a class. Use task="regression" for '
+            "real values, or strings to name the classes."
+        )
+    if not isinstance(value, str | int | float):
+        raise ValueError(
+            f"The label in {where(index)} is a {type(value).__name__}. Give one string, integer "
+            'or boolean per row; for several labels per row use task="multilabel".'
+        )
+    return value
+
+
+class LabelSets(ClassLabels):
+    """Any number of labels per row: lists of labels, or a boolean matrix."""
+
+    def depth(self) -> int:
+        return 1
+
+    def looks_per_position(self, rows: list[Any]) -> bool:
+        return Labels.looks_per_position(self, rows)
+
+    def check_fittable(self) -> None:
+        if not self.classes:
+            raise ValueError("No row has any label. Give lists of labels or a boolean matrix.")
+
+    def adopt(self, names: list[Label], rows: list[Any] | None) -> Self:
+        if rows and not self.per_position and not self._is_matrix(rows):
+            return super().adopt(names, rows)
+        return replace(self, classes=list(names), own_names=names)
+
+    def decode(self, values: Tensor) -> Any:
+        if values.ndim > 1:
+            return [self.decode(row) for row in values]
+        return [self.classes[index] for index in values.nonzero()[:, 0].tolist()]
+
+    def _is_matrix(self, values: list[Any]) -> bool:
+        """Equal rows of 0 and 1 are indicators, unless they could only be lists of labels."""
+        if not values or not all(is_sequence(row) for row in values):
+            return False
+        width = len(values[0])
+        if width == 0 or any(len(row) != width for row in values):
+            return False
+        matrix = np.asarray(values)
+        if matrix.dtype.kind not in "biuf" or not np.isin(matrix, (0, 1)).all():
+            return False
+        could_be_lists = matrix.dtype.kind in "iu" and width <= 2 and width != len(self.classes)
+        return not could_be_lists or bool(width == 2 and (matrix[:, 0] == matrix[:, 1]).any())
+
+    def _flatten(self, values: list[Any], where: Where) -> tuple[list[Any], list[int]]:
+        for index, row in enumerate(values):
+            if not is_sequence(row):
+                raise ValueError(
+                    f"The labels in {where(index)} are {row!r}. Give each row a list of labels "
+                    "(it may be empty), or pass a boolean matrix."
+                )
+        owners = [index for index, row in enumerate(values) for _ in row]
+        return [label for row in values for label in row], owners
+
+    def _learn(self, values: list[Any], where: Where) -> Self:
+        if not self._is_matrix(values):
+            flat, owners = self._flatten(values, where)
+            return super()._learn(flat, lambda i: where(owners[i]))
+        width = len(values[0])
+        by_index = self.own_names is None and self.classes == list(range(len(self.classes)))
+        if by_index and width > len(self.classes):
+            return replace(self, classes=list(range(width)))
+        self._encode(values, where)
+        return self
+
+    def _encode(self, values: list[Any], where: Where) -> Tensor:
+        if self._is_matrix(values):
+            if len(values[0]) != len(self.classes):
+                raise ValueError(
+                    f"The label matrix has {len(values[0])} columns; give one for each of the "
+                    f"{len(self.classes)} classes."
+                )
+            return torch.tensor(np.asarray(values), dtype=torch.float32)
+        flat, owners = self._flatten(values, where)
+        matrix = torch.zeros(len(values), len(self.classes))
+        matrix[owners, super()._encode(flat, lambda i: where(owners[i]))] = 1
+        return matrix
