@@ -1,0 +1,57 @@
+"""Natural Posterior Network uncertainty for any pretrained model.
+
+The names in `__all__` are the public API; docs/api.md describes them.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from natpn_head.adapter import Adapter, Encoded
+    from natpn_head.attaching import attach, pipeline
+    from natpn_head.config import HeadConfig
+    from natpn_head.ensembles import ensemble
+    from natpn_head.head import NatPNHead
+    from natpn_head.loading import load
+    from natpn_head.model import NatPNModel
+    from natpn_head.prediction import Prediction
+    from natpn_head.rows import Reading
+
+__all__ = [
+    "Adapter",
+    "Encoded",
+    "HeadConfig",
+    "NatPNHead",
+    "NatPNModel",
+    "Prediction",
+    "Reading",
+    "attach",
+    "ensemble",
+    "load",
+    "pipeline",
+]
+
+# Imported on first use, so that `natpn --help` does not wait for torch.
+_HOMES = {
+    "Adapter": "adapter",
+    "Encoded": "adapter",
+    "HeadConfig": "config",
+    "NatPNHead": "head",
+    "NatPNModel": "model",
+    "Prediction": "prediction",
+    "Reading": "rows",
+    "attach": "attaching",
+    "ensemble": "ensembles",
+    "load": "loading",
+    "pipeline": "attaching",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

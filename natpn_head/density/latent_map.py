@@ -1,0 +1,95 @@
+"""The map from the backbone's features to the coordinates that the densities live in."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from natpn_head.density.moments import Moments
+from natpn_head.part import Part
+
+# Below this width the length of a latent is signal, and is not divided out.
+MIN_EMBEDDING_WIDTH = 128
+# Columns whose spreads differ by more are in different units, as in a table.
+MAX_EMBEDDING_IMBALANCE = 30.0
+# A column that is rarely non-zero has a tiny deviation; its range says more.
+DEVIATIONS_PER_RANGE = 8.0
+
+
+def is_embedding(features: Tensor) -> bool:
+    """Whether (N, D) features are wide and of one kind, so that their direction is what counts."""
+    if features.shape[1] < MIN_EMBEDDING_WIDTH:
+        return False
+    spreads = features.amax(0) - features.amin(0)
+    varying = spreads[spreads > 0]
+    return bool(len(varying) and varying.max() < MAX_EMBEDDING_IMBALANCE * varying.median())
+
+
+def column_scales(features: Tensor) -> Tensor:
+    """(D,) positive spreads; a constant column takes a typical one."""
+    ranges = features.amax(0) - features.amin(0)
+    scales = torch.maximum(features.std(0, correction=0), ranges / DEVIATIONS_PER_RANGE)
+    varying = ranges > 1e-6 * features.abs().amax(0)
+    return torch.where(varying, scales, scales[varying].median() if varying.any() else 1.0)
+
+
+def directions(features: Tensor) -> Tensor:
+    return functional.normalize(features, dim=-1, eps=1e-18)
+
+
+class LatentMap(Part):
+    """w = A(a − mean a), where a is x/‖x‖ for an embedding and x itself otherwise."""
+
+    centre: Tensor
+    whitening: Tensor
+
+    def __init__(self, unit: bool) -> None:
+        super().__init__()
+        self.unit = unit
+        self.declare("centre", "whitening")
+
+    def settings(self) -> dict[str, Any]:
+        return {"unit": self.unit}
+
+    def forward(self, features: Tensor) -> Tensor:
+        """(..., D) to (..., H)."""
+        points = directions(features) if self.unit else features
+        return functional.linear(points - self.centre, self.whitening)
+
+    @classmethod
+    def fit(
+        cls, moments: Moments, scales: Tensor | None, shrinkage: float, width: int | None = None
+    ) -> Self:
+        """Whitens the within-group covariance, its eigenvalues shrunk towards their mean.
+
+        `scales` are the columns' units, or None for the moments of an embedding's directions.
+        With `width`, only that many directions of greatest total variance are kept.
+        """
+        latent_map = cls(unit=scales is None)
+        overall = moments.pooled()
+        units = torch.ones(len(moments.scatter)) if scales is None else scales
+        within, total = (
+            part.scatter / units / units[:, None] / moments.counts.sum()
+            for part in (moments, overall)
+        )
+        kept = None
+        if width is not None and width < len(total):
+            kept = principal_axes(total)[1][:, -width:]
+            within, total = kept.T @ within @ kept, kept.T @ total @ kept
+        variances, axes = principal_axes(within)
+        typical = max(float(variances.mean()), 1e-4 * float(total.diagonal().mean())) or 1.0
+        axes = axes if kept is None else kept @ axes
+        whitening = axes / ((1 - shrinkage) * variances + shrinkage * typical).sqrt()
+        latent_map.centre = overall.means[0]
+        latent_map.whitening = (whitening / units[:, None]).T.contiguous()
+        return latent_map
+
+
+def principal_axes(covariance: Tensor) -> tuple[Tensor, Tensor]:
+    """Ascending eigenvalues, and eigenvectors as columns."""
+    try:
+        values, vectors = torch.linalg.eigh(covariance)
+    except torch.linalg.LinAlgError:  # many repeated eigenvalues can defeat float32
+        values, vectors = (x.to(covariance.dtype) for x in torch.linalg.eigh(covariance.double()))
+    return values.clamp(min=0), vectors

@@ -1,0 +1,75 @@
+"""The flow's base: a mixture of Gaussians, evaluated in one matrix product."""
+
+import math
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from natpn_head.density.moments import group_means
+from natpn_head.part import Part
+
+# Of the total variance. Tighter components would cancel in float32 when the square is expanded.
+MIN_VARIANCE_SHARE = 1e-3
+
+
+class Mixture(Part):
+    """Component c has mean μ_c and covariance σ²(I + S_c), where S_c has a small rank r.
+
+    Its log density is a constant, plus terms linear in z, minus ‖z‖²/2σ², plus r squared
+    projections. `weight` and `bias` hold the K linear terms, then the K·r projections.
+    """
+
+    weight: Tensor
+    bias: Tensor
+    half_precision: Tensor
+
+    def __init__(self, components: int) -> None:
+        super().__init__()
+        self.components = components
+        self.declare("weight", "bias", "half_precision")
+
+    def forward(self, z: Tensor) -> Tensor:
+        """(..., H) to the (...) log density."""
+        products = functional.linear(z, self.weight, self.bias)
+        if len(self.bias) > self.components:
+            projections = products[..., self.components :].unflatten(-1, (self.components, -1))
+            products = products[..., : self.components] + (projections * projections).sum(-1)
+        return products.logsumexp(-1) - self.half_precision * (z * z).sum(-1)
+
+    @classmethod
+    def of(cls, means: Tensor, variance: float, axes: Tensor, spreads: Tensor) -> Self:
+        """Equally likely components: S_c has (K, r, H) unit `axes` and (K, r) eigenvalues."""
+        count, width = means.shape
+        factors = axes * (spreads / (1 + spreads) / (2 * variance)).sqrt()[..., None]
+        log_volume = width * math.log(2 * math.pi * variance) + spreads.log1p().sum(-1)
+        constants = -0.5 * (log_volume + means.square().sum(-1) / variance) - math.log(count)
+        mixture = cls(count)
+        mixture.weight = torch.cat([means / variance, factors.flatten(0, 1)])
+        mixture.bias = torch.cat([constants, -(factors * means[:, None]).sum(-1).flatten()])
+        mixture.half_precision = means.new_tensor(0.5 / variance)
+        return mixture
+
+    @classmethod
+    def round(cls, means: Tensor, variance: float) -> Self:
+        """Round components: a kernel density, or with one mean a plain Gaussian."""
+        return cls.of(means, variance, means[:, None][:, :0], means[:, :0])
+
+    @classmethod
+    def fit(cls, z: Tensor, assignment: Tensor, rank: int) -> Self:
+        """One component per distinct value of `assignment`: half pooled variance, half its own."""
+        _, assignment, counts = assignment.unique(return_inverse=True, return_counts=True)
+        means = group_means(z, assignment, len(counts))
+        residuals = z - means[assignment]
+        total = float(z.var(0, correction=0).mean()) or 1.0
+        pooled = max(float(residuals.square().mean()), MIN_VARIANCE_SHARE * total)
+        rank = min(rank, z.shape[1], int(counts.max()) - 1)
+        axes, spreads = z.new_zeros(len(means), rank, z.shape[1]), z.new_zeros(len(means), rank)
+        for index, rows in enumerate(assignment.argsort(stable=True).split(counts.tolist())):
+            if kept := min(rank, len(rows) - 1):
+                searched = min(kept + 8, len(rows), z.shape[1])
+                _, singular, directions = torch.svd_lowrank(residuals[rows], searched, niter=3)
+                axes[index, :kept] = directions.T[:kept]
+                spreads[index, :kept] = singular[:kept].square() / (len(rows) * pooled)
+        return cls.of(means, pooled / 2, axes, spreads)

@@ -1,0 +1,55 @@
+"""Running means and a pooled covariance, which outlive the rows that they came from."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from torch import Tensor
+from torch.nn import functional
+
+
+def group_means(values: Tensor, groups: Tensor, count: int) -> Tensor:
+    """(count, H); zero for an empty group."""
+    sums = values.new_zeros(count, values.shape[1]).index_add_(0, groups, values)
+    return sums / groups.bincount(minlength=count).clamp(min=1)[:, None]
+
+
+@dataclass(frozen=True)
+class Moments:
+    """(G,) counts, (G, D) means, and the (D, D) sum of squares around each row's own mean."""
+
+    counts: Tensor
+    means: Tensor
+    scatter: Tensor
+
+    @classmethod
+    def of(cls, values: Tensor, groups: Tensor, count: int) -> Self:
+        means = group_means(values, groups, count)
+        residuals = values - means[groups]
+        return cls(groups.bincount(minlength=count), means, residuals.T @ residuals)
+
+    def merge(self, other: "Moments | None") -> "Moments":
+        if other is None:
+            return self
+        size = max(len(self.counts), len(other.counts))
+        a, b = self.grown(size), other.grown(size)
+        counts = a.counts + b.counts
+        gap, share = b.means - a.means, (b.counts / counts.clamp(min=1))[:, None]
+        between = (gap * share * a.counts[:, None]).T @ gap
+        return Moments(counts, a.means + share * gap, a.scatter + b.scatter + between)
+
+    def grown(self, size: int) -> "Moments":
+        extra = size - len(self.counts)
+        counts = functional.pad(self.counts, (0, extra))
+        return Moments(counts, functional.pad(self.means, (0, 0, 0, extra)), self.scatter)
+
+    def only(self, groups: Tensor) -> "Moments":
+        """These groups, whose covariance is taken to be that of all."""
+        share = self.counts[groups].sum() / self.counts.sum().clamp(min=1)
+        return Moments(self.counts[groups], self.means[groups], self.scatter * share)
+
+    def pooled(self) -> "Moments":
+        """As one group."""
+        weights = self.counts[:, None].to(self.means.dtype)
+        mean = (weights * self.means).sum(0, keepdim=True) / weights.sum().clamp(min=1)
+        gap = self.means - mean
+        return Moments(self.counts.sum()[None], mean, self.scatter + (weights * gap).T @ gap)

@@ -1,0 +1,90 @@
+"""Our evidence beside the baselines: on unfamiliar inputs, or on classes hidden in their place."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from natpn_head.calibration import at_most
+from natpn_head.config import HeadConfig
+from natpn_head.evaluation.baselines import distance_baselines
+from natpn_head.evaluation.metrics import auroc
+from natpn_head.fitted import FittedHead
+from natpn_head.rows import Scores
+from natpn_head.training.recipe import fit_head
+from natpn_head.training.sample import Sample
+
+OURS = "NatPN"
+HIDDEN_SHARE, ROUNDS = 0.25, 3
+MAX_COMPARED_ROWS = 10_000
+
+
+@dataclass(frozen=True)
+class Comparison:
+    aurocs: dict[str, float]
+    # Our log evidence on both sides, for the report's picture.
+    familiar: Tensor
+    unfamiliar: Tensor
+    hidden_classes: int = 0
+
+
+def of_own_score(familiar: Scores, unfamiliar: Scores) -> Comparison:
+    high, low = familiar.flat().log_evidence, unfamiliar.flat().log_evidence
+    return Comparison({OURS: auroc(high, low)}, high, low)
+
+
+def compare(
+    head: FittedHead,
+    sample: Sample,
+    task: str,
+    config: HeadConfig,
+    familiar: Scores,
+    unfamiliar: Scores | None,
+) -> Comparison | None:
+    """None where there are neither unfamiliar inputs nor enough classes to hide some."""
+    rows, targets = _some(familiar).with_labels()
+    if unfamiliar is not None:
+        return _on(head.on_cpu(), sample, rows, _some(unfamiliar))
+    present = targets.unique() if sample.classes else targets[:0]
+    if sample.classes < 3 or len(present) < 2:
+        return None
+    count = max(1, min(round(HIDDEN_SHARE * len(present)), sample.classes - 2))
+    shuffled = present[
+        torch.randperm(len(present), generator=torch.Generator().manual_seed(config.seed))
+    ]
+    rounds = []
+    for hidden in shuffled[: len(present) // count * count].split(count)[:ROUNDS]:
+        kept = torch.isin(torch.arange(sample.classes), hidden, invert=True).nonzero()[:, 0]
+        labels = replace(head.labels, classes=[head.labels.classes[index] for index in kept])
+        rest = sample.keeping(kept)
+        if len(rest.table):
+            stand_in = fit_head(rest, labels, task, replace(config, shift_signal=False))
+            seen = rows if rows.logits is None else replace(rows, logits=rows.logits[:, kept])
+            is_hidden = torch.isin(targets, hidden)
+            rounds.append(_on(stand_in, rest, seen.take(~is_hidden), seen.take(is_hidden)))
+    means = {name: sum(r.aurocs[name] for r in rounds) / len(rounds) for name in rounds[0].aurocs}
+    return replace(rounds[0], aurocs=means, hidden_classes=count)
+
+
+def _some(scores: Scores) -> Scores:
+    rows = scores.flat()
+    return rows.take(at_most(len(rows), MAX_COMPARED_ROWS))
+
+
+@torch.no_grad()
+def _on(head: FittedHead, sample: Sample, familiar: Scores, unfamiliar: Scores) -> Comparison:
+    baselines = distance_baselines(sample)
+
+    def scores_of(rows: Scores) -> dict[str, Tensor]:
+        assert rows.latent is not None
+        estimate, log_evidence = head.network(rows.latent, rows.logits)
+        scores = {OURS: log_evidence}
+        if sample.classes:
+            log_probs = estimate if rows.logits is None else rows.logits.nan_to_num()
+            # The top class's log odds rank like its probability, and do not round to ties.
+            rising = log_probs.sort(-1).values
+            scores["max softmax"] = rising[:, -1] - rising[:, :-1].logsumexp(-1)
+        return scores | {name: score(rows.latent) for name, score in baselines.items()}
+
+    high, low = scores_of(familiar), scores_of(unfamiliar)
+    return Comparison({name: auroc(high[name], low[name]) for name in high}, high[OURS], low[OURS])

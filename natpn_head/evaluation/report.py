@@ -1,0 +1,60 @@
+"""The HTML report. Jinja escapes every value, so users' text stays text."""
+
+import base64
+import io
+from importlib import resources
+from pathlib import Path
+
+import jinja2
+from PIL import Image, ImageOps
+
+from natpn_head.evaluation.plots import plots_of
+from natpn_head.evaluation.result import Details
+from natpn_head.saving.files import write_atomically
+from natpn_head.text_table import format_value
+
+THUMBNAIL = (96, 96)
+MEANINGS = {
+    "rows": "Labelled rows evaluated",
+    "accuracy": "Share predicted exactly",
+    "ece": "Gap between confidence and accuracy",
+    "brier": "Squared error of the probabilities",
+    "aurc": "Area under risk against coverage; lower is better",
+    "rmse": "Root mean squared error",
+    "mae": "Mean absolute error",
+    "coverage_90": "Share of targets inside the 90% set or interval",
+    "set_size_90": "Mean labels in a 90% set",
+    "width_90": "Mean width of a 90% interval",
+    "log_loss": "Of the predictive distribution; lower is better",
+    "accepted": "Share of rows accepted",
+    "false_alarms": "Share called unfamiliar or shifted",
+    "accepted_error": "Error rate among accepted rows",
+    "unfamiliar_rejected": "Share of unfamiliar inputs not accepted",
+    "auroc": "Separation of unfamiliar inputs by our evidence",
+    "auroc_max_softmax": "The same by the top softmax probability",
+    "auroc_mahalanobis": "The same by Mahalanobis++",
+    "auroc_knn": "The same by the nearest training row",
+}
+
+
+def write_report(path: Path, metrics: dict[str, float], verdict: str, details: Details) -> None:
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.filters |= {"value": format_value, "thumbnail": _thumbnail}
+    template = resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8")
+    plots = [
+        (title, text, _data_url("image/svg+xml", svg)) for title, text, svg in plots_of(details)
+    ]
+    page = environment.from_string(template).render(
+        verdict=verdict, metrics=metrics, meanings=MEANINGS, plots=plots, details=details
+    )
+    write_atomically(path, page.encode(errors="replace"))
+
+
+def _thumbnail(image: Image.Image) -> str:
+    jpeg = io.BytesIO()
+    ImageOps.pad(image, THUMBNAIL, color="white").save(jpeg, "JPEG", quality=88)
+    return _data_url("image/jpeg", jpeg.getvalue())
+
+
+def _data_url(kind: str, contents: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(contents).decode()}"

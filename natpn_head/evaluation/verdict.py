@@ -1,0 +1,57 @@
+"""The metrics in plain words, losses included."""
+
+import math
+
+from natpn_head.evaluation.comparison import OURS
+from natpn_head.evaluation.result import Details
+
+# Differences of AUROC within this are noise on a few thousand rows.
+LEVEL_WITHIN = 0.005
+STRONG_AUROC, WEAK_AUROC = 0.9, 0.7
+
+
+def verdict_of(found: dict[str, float], details: Details, false_alarm: float) -> str:
+    return " ".join([_quality(found), _alarms(found, false_alarm), _detection(details)])
+
+
+def _quality(found: dict[str, float]) -> str:
+    if "accuracy" not in found:
+        return (
+            f"On {found['rows']:,} rows the RMSE is {found['rmse']:.4g}, and the 90% intervals "
+            f"cover {found['coverage_90']:.1%} of the targets."
+        )
+    among = f", and wrong on {found['accepted_error']:.1%} of those" if found["accepted"] else ""
+    return (
+        f"The head is right on {found['accuracy']:.1%} of {found['rows']:,} rows. It is sure enough "
+        f"to accept {found['accepted']:.1%}{among}."
+    )
+
+
+def _alarms(found: dict[str, float], budget: float) -> str:
+    said = f"It calls {found['false_alarms']:.1%} of them unfamiliar or shifted"
+    noise = 3 * math.sqrt(budget * (1 - budget) / found["rows"])
+    if found["false_alarms"] > 1.2 * budget + noise:
+        return f"{said}, well over the budget of {budget:.1%}: calibrate on rows like these."
+    return f"{said}, against a budget of {budget:.1%}."
+
+
+def _detection(details: Details) -> str:
+    if not details.aurocs:
+        return (
+            "Detection of unfamiliar inputs was not measured: that takes some such inputs, or at "
+            "least three classes so that some can be hidden."
+        )
+    ours, hidden = details.aurocs[OURS], details.hidden_classes
+    what = f"hidden classes ({hidden} at a time)" if hidden else "the unfamiliar inputs"
+    how = "well" if ours >= STRONG_AUROC else "partly" if ours >= WEAK_AUROC else "poorly"
+    said = f"Its evidence tells {what} from familiar ones {how}, with an AUROC of {100 * ours:.1f}."
+    baselines = {name: value for name, value in details.aurocs.items() if name != OURS}
+    if not baselines:
+        return said
+    name = max(baselines, key=lambda method: baselines[method])
+    best = f"{100 * baselines[name]:.1f}"
+    if baselines[name] > ours + LEVEL_WITHIN:
+        return f"{said} A free baseline wins here: {name} scores {best}."
+    if baselines[name] < ours - LEVEL_WITHIN:
+        return f"{said} That is ahead of the best free baseline, {name} at {best}."
+    return f"{said} That is level with the best free baseline, {name} at {best}."

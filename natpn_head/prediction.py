@@ -1,0 +1,184 @@
+"""What `predict` returns."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from natpn_head.calibration import DECISIONS, Calibration, rows_needed
+from natpn_head.families.base import ClassFamily, Family
+from natpn_head.labels import Label, Labels
+from natpn_head.notices import warn
+from natpn_head.rows import Scores
+from natpn_head.text_table import format_table
+
+PRINTED_ROWS = 10
+
+
+class Prediction:
+    """One row per input, on the CPU. Indexing gives another `Prediction`, even of one row.
+
+    Per token or pixel, tensors have more leading dimensions and are padded: `mask` marks the real
+    positions, and lists leave the others out. docs/api.md describes every field.
+    """
+
+    def __init__(
+        self, scores: Scores, labels: Labels, family: Family, calibration: Calibration
+    ) -> None:
+        self._scores, self._labels = scores, labels
+        self._family, self._calibration = family, calibration
+
+    def __len__(self) -> int:
+        return len(self._scores)
+
+    def __getitem__(self, index: Any) -> "Prediction":
+        chosen = np.arange(len(self))[index.cpu().numpy() if isinstance(index, Tensor) else index]
+        scores = self._scores.take(torch.from_numpy(np.atleast_1d(chosen)))
+        return Prediction(scores, self._labels, self._family, self._calibration)
+
+    def __iter__(self) -> Iterator["Prediction"]:
+        return (self[index] for index in range(len(self)))
+
+    @cached_property
+    def value(self) -> Any:
+        """A list of the predicted labels, or a tensor of predictive means."""
+        decoded = self._labels.decode(self._scores.value)
+        return decoded if isinstance(decoded, Tensor) else self._trimmed(decoded)
+
+    @property
+    def classes(self) -> list[Label] | None:
+        return list(self._labels.classes) if self._labels.has_classes else None
+
+    @cached_property
+    def probs(self) -> Tensor | None:
+        """(..., C) posterior mean; None where the target has no classes."""
+        if not isinstance(self._family, ClassFamily):
+            return None
+        return self._family.probs(self._scores.estimate, self.log_evidence)
+
+    @cached_property
+    def confidence(self) -> Tensor | None:
+        """The posterior probability that `value` is right."""
+        if not isinstance(self._family, ClassFamily) or self.probs is None:
+            return None
+        return self._family.confidence(self.probs)
+
+    @cached_property
+    def aleatoric(self) -> Tensor:
+        """The entropy of the target distribution at the decoder's χ(x)."""
+        return self._family.total(self._family.target_entropy(self._scores.estimate))
+
+    @cached_property
+    def epistemic(self) -> Tensor:
+        """The entropy of the posterior."""
+        return self._family.total(self.posterior.entropy())
+
+    @property
+    def log_evidence(self) -> Tensor:
+        """log n(x); higher is more familiar. A relative score, not a count of samples."""
+        return self._scores.log_evidence
+
+    @cached_property
+    def familiarity(self) -> Tensor:
+        """A p-value: about 5% of familiar inputs are at or under 0.05."""
+        return self._calibration.familiarity(self.log_evidence)
+
+    @cached_property
+    def decision(self) -> list[Any]:
+        """Per row, "accept", "unfamiliar", "ambiguous" or "shifted"."""
+        codes = self._calibration.decide(self._scores, self.confidence)
+        return self._trimmed(np.array(DECISIONS)[codes.numpy()].tolist())
+
+    @property
+    def mask(self) -> Tensor | None:
+        return self._scores.mask
+
+    @cached_property
+    def posterior(self) -> Any:
+        return self._family.posterior(self._scores.estimate, self.log_evidence)
+
+    @cached_property
+    def predictive(self) -> Any:
+        return self.posterior.predictive()
+
+    def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
+        """(low, high): the predictive's central interval, adjusted to cover `level` of held-out rows."""
+        if self._labels.has_classes:
+            raise ValueError("Classes have no interval; use label_sets(level).")
+        bound = self._conformal_bound(level)
+        tail = torch.tensor((1 - level) / 2).double() if bound is None else (-bound.double()).exp()
+        low, high = self.predictive.central(tail)
+        return low, high
+
+    def label_sets(self, level: float = 0.9) -> list[Any]:
+        """Labels, likeliest first, that hold the truth for `level` of familiar inputs."""
+        inside = self._set_members(level)
+        # By the estimate, which still ranks the labels where the prior has flattened `probs`.
+        log_chances = self._scores.estimate
+        log_chances = log_chances if log_chances.ndim == inside.ndim else log_chances[..., 0]
+        order = log_chances.argsort(dim=-1, descending=True, stable=True)
+        return self._trimmed(self._named(order.numpy(), inside.gather(-1, order).numpy()))
+
+    def to_records(self) -> list[dict[str, Any]]:
+        """One plain dict per row, ready for JSON or a data frame."""
+        names = ["value", "confidence", "familiarity", "decision", "log_evidence"]
+        columns = self._columns([*names, "aleatoric", "epistemic"])
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+    def __repr__(self) -> str:
+        shown = self[:PRINTED_ROWS]._columns(["value", "confidence", "familiarity", "decision"])
+        table = format_table(list(shown), list(zip(*shown.values(), strict=True)))
+        return table + (f"\n… {len(self)} rows" if len(self) > PRINTED_ROWS else "")
+
+    def _columns(self, names: list[str]) -> dict[str, list[Any]]:
+        columns = {name: getattr(self, name) for name in names}
+        return {
+            name: self._trimmed(column.tolist()) if isinstance(column, Tensor) else column
+            for name, column in columns.items()
+            if column is not None
+        }
+
+    def _set_members(self, level: float) -> Tensor:
+        if not isinstance(self._family, ClassFamily) or self.probs is None:
+            raise ValueError("These targets have no classes; use interval(level).")
+        bound = self._conformal_bound(level)
+        scores = self._family.label_scores(self._scores.estimate, self.log_evidence)
+        inside = scores <= (-math.inf if bound is None else bound)
+        if bound is None:
+            rising, order = self.probs.sort()
+            inside |= torch.empty_like(inside).scatter_(-1, order, rising.cumsum(-1) > 1 - level)
+        return inside
+
+    def _conformal_bound(self, level: float) -> Tensor | None:
+        """None where the posterior must speak for itself."""
+        if not 0 < level < 1:
+            raise ValueError(f"level={level!r} is not valid; use a share such as 0.9.")
+        bound, rows = self._calibration.conformal_bound(level), len(self._calibration.nonconformity)
+        if bound is not None or rows == 0:
+            return bound
+        is_promised = self._calibration.guaranteed
+        warn(
+            f"Coverage of {level} takes {rows_needed(1 - level)} labelled calibration rows, and "
+            f"there are {rows}, so this {'excludes nothing' if is_promised else 'is unchecked'}. "
+            "Calibrate on more rows, or lower the level."
+        )
+        return torch.tensor(math.inf) if is_promised else None
+
+    def _named(self, order: np.ndarray, inside: np.ndarray) -> list[Any]:
+        if order.ndim > 1:
+            return [self._named(*row) for row in zip(order, inside, strict=True)]
+        return [self._labels.classes[index] for index in order[inside]]
+
+    def _trimmed(self, nested: list[Any]) -> list[Any]:
+        if self.mask is None:
+            return nested
+        return [_real(row, mask) for row, mask in zip(nested, self.mask.numpy(), strict=True)]
+
+
+def _real(nested: list[Any], mask: np.ndarray) -> list[Any]:
+    pairs = [(item, inner) for item, inner in zip(nested, mask, strict=True) if inner.any()]
+    return [item if mask.ndim == 1 else _real(item, inner) for item, inner in pairs]

@@ -1,0 +1,1 @@
+"""The saved format: JSON settings and safetensors files. docs/format.md describes it."""

@@ -1,0 +1,46 @@
+"""The model card of a saved head."""
+
+import html
+import json
+import re
+from typing import Any
+
+SHOWN_CLASSES = 200
+
+
+def model_card(description: dict[str, Any]) -> str:
+    first = description.get("members", [description])[0]
+    head, backbone = first["head"], first.get("backbone", {})
+    calibration = description.get("calibration") or head["calibration"]
+    facts = {
+        "Task": description["task"],
+        "Target family": head["network"]["family"]["name"],
+        "Members": len(description.get("members", [])) or None,
+        "Backbone": backbone.get("name") or backbone.get("class") or "none: it takes features",
+        "False-alarm budget": calibration["false_alarm"],
+        "Error budget among accepted inputs": calibration["max_error"],
+        "Thresholds": "guaranteed by calibrate" if calibration["guaranteed"] else "approximate",
+    }
+    lines = [
+        "---\nlibrary_name: natpn-head\ntags:\n- uncertainty\n- out-of-distribution-detection\n---",
+        "# A Natural Posterior Network head",
+        "It gives a prediction for each input, and says when the input is unfamiliar.",
+        "\n".join(
+            f"- {name}: {_as_text(fact)}" for name, fact in facts.items() if fact is not None
+        ),
+        "```python\nimport natpn_head as natpn\n\nmodel = natpn.load(path)\n"
+        "print(model.predict(inputs))\n```",
+        "The `memory-*.safetensors` file holds latents and labels of training rows, from which the "
+        "rows can be partly recovered. Delete it before sharing: only `update`, `remove_labels` "
+        "and `evaluate` need it.",
+    ]
+    if classes := head["labels"]["classes"]:
+        # JSON on one indented line is a code block whatever the labels hold.
+        shown = json.dumps(classes[:SHOWN_CLASSES], ensure_ascii=False)
+        shown = re.sub(r"[<>`\x85\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", shown)
+        lines += [f"## Classes ({len(classes)})", f"    {shown}"]
+    return "\n\n".join(lines).encode(errors="replace").decode() + "\n"
+
+
+def _as_text(fact: object) -> str:
+    return re.sub(r"([\\`*\[\]!])", r"\\\1", html.escape(" ".join(str(fact).split()), quote=False))

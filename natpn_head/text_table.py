@@ -1,0 +1,24 @@
+"""Small tables for the terminal."""
+
+from collections.abc import Sequence
+from typing import Any
+
+MAX_CELL = 40
+
+
+def format_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
+    lines = [list(header), *([_shortened(format_value(value)) for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def format_value(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(format_value, value[:MAX_CELL]))}]"
+    if isinstance(value, float):
+        return f"{value:.3f}" if value == 0 or 1e-3 <= abs(value) < 1e9 else f"{value:.3g}"
+    return str(value)
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= MAX_CELL else f"{text[: MAX_CELL - 1]}…"

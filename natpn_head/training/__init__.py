@@ -1,0 +1,1 @@
+"""Fitting: the closed-form default, the paper's gradient phases, joint training, calibration."""
