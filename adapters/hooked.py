@@ -1,0 +1,252 @@
+"""What the built-in adapters share: probe once for a route to the latent, then read it by hook.
+
+A route is JSON. `layer` and `side` name a hooked tensor, or `layer` is None and the latent is in the
+result of `run`; `channels_first` gives its layout and `pooling` how its positions are joined.
+"""
+
+import threading
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from natpn_adapters import statistics as shift_statistics
+from natpn_adapters.pooling import POOLINGS, mask_for, pool
+from natpn_adapters.taps import Taps
+from natpn_adapters.tracing import PROBE_ROWS, Trace, agree
+from natpn_head.adapter import Adapter, Encoded
+from natpn_head.rows import Reading
+
+Route = dict[str, Any]
+# Classes of repeated modules that hold this share of the best one's weights are also candidates.
+BLOCK_SHARE = 0.8
+
+_probing = threading.RLock()
+
+
+def unwrapped(backbone: nn.Module) -> Any:
+    """The model inside a PEFT wrapper, which already holds the injected layers."""
+    is_peft = any(kind.__name__ == "PeftModel" for kind in type(backbone).__mro__)
+    wrapper: Any = backbone
+    return wrapper.get_base_model() if is_peft else backbone
+
+
+def comes_from(backbone: nn.Module, package: str) -> bool:
+    """Without importing the package."""
+    return any(
+        kind.__module__.partition(".")[0] == package for kind in type(unwrapped(backbone)).__mro__
+    )
+
+
+def mode_of(per_position: bool) -> str:
+    return "positions" if per_position else "pooled"
+
+
+class HookedAdapter(Adapter):
+    def __init__(self, backbone: nn.Module, **options: Any) -> None:
+        super().__init__(backbone, **options)
+        if self.pooling not in (None, "none", *POOLINGS):
+            raise ValueError(
+                f"pooling={self.pooling!r} is unknown; use one of {[*POOLINGS, 'none']}."
+            )
+        if getattr(getattr(backbone, "active_peft_config", None), "is_prompt_learning", False):
+            raise ValueError(
+                "Prompt-learning PEFT models add tokens that we cannot follow; use LoRA."
+            )
+        self._taps = Taps()
+        if self.layer is not None:
+            self.layer = self._name_in_core(self.layer)
+
+    @property
+    def core(self) -> Any:
+        return unwrapped(self.backbone)
+
+    @abstractmethod
+    def find_route(
+        self, batch: Mapping[str, Tensor], per_position: bool
+    ) -> tuple[Route, Trace]: ...
+
+    @abstractmethod
+    def run(self, batch: Mapping[str, Any], route: Route) -> tuple[Tensor | None, Tensor | None]:
+        """Calls the backbone. Returns the features, where no hook has them, and any logits."""
+
+    def mask_of(self, batch: Mapping[str, Any]) -> Tensor | None:
+        mask = batch.get("attention_mask")
+        return mask != 0 if mask is not None and mask.ndim == 2 else None
+
+    def main_input(self, batch: Mapping[str, Any]) -> Tensor:
+        return next(x for name, x in batch.items() if isinstance(x, Tensor) and "mask" not in name)
+
+    def prepare(self, example: Encoded, per_position: bool) -> None:
+        mode = mode_of(per_position)
+        with _probing, torch.no_grad():
+            if mode in self.plan:
+                return
+            batch = self.place(self.collate([example] * PROBE_ROWS))
+            route, trace = self.find_route(batch, per_position)
+            main, early = self.main_input(batch), None
+            if not per_position:
+                early = trace.early_layer(None if main.is_floating_point() else main.shape[-1])
+            route = {
+                "layer": None,
+                "channels_first": False,
+                "pooling": ["mean"],
+                **route,
+                "early": early,
+            }
+            if self.pooling not in (None, "none"):
+                route["pooling"] = [self.pooling]
+            earlier, self.plan = self.plan, {**self.plan, mode: route}
+            try:
+                self.follow_plan()
+                self.finish_route(route, example, per_position)
+            except BaseException:
+                self._taps.remove()
+                self.plan = earlier
+                self.follow_plan()
+                raise
+
+    def finish_route(self, route: Route, example: Encoded, per_position: bool) -> None:
+        """Probes what needs a working route."""
+        batch = self.place(self.collate([example] * PROBE_ROWS))
+        plain = self.read(batch, per_position, statistics=False).latent
+        if self.main_input(batch).ndim == 4 and any(
+            isinstance(m, nn.Conv2d) for m in self.core.modules()
+        ):
+            try:  # about a quarter faster, where the model's code allows it
+                fast = self.read(_channels_last(batch), per_position, statistics=False).latent
+                route["channels_last"] = agree(fast, plain) or plain.dtype != torch.float32
+            except RuntimeError:
+                route["channels_last"] = False
+
+    def named_layer(self, trace: Trace) -> Route:
+        call = trace.last_call_of(str(self.layer))
+        return {
+            "layer": call.name,
+            "side": "output",
+            "channels_first": trace.has_channels_first(call.output, call),
+        }
+
+    def follow_plan(self) -> None:
+        for mode in map(mode_of, (False, True)):
+            route = self.plan.get(mode) or {}
+            for role, place in ((mode, route), ("early", route.get("early") or {})):
+                if place.get("layer") is not None:
+                    self._taps.place(role, self.core.get_submodule(place["layer"]), place)
+
+    def collate(self, rows: Sequence[Encoded]) -> dict[str, Tensor]:
+        batch = {name: torch.stack([row.tensors[name] for row in rows]) for name in rows[0].tensors}
+        routes = [self.plan[mode] for mode in map(mode_of, (False, True)) if mode in self.plan]
+        return (
+            _channels_last(batch)
+            if routes and all(r.get("channels_last") for r in routes)
+            else batch
+        )
+
+    def read(self, batch: Mapping[str, Any], per_position: bool, statistics: bool) -> Reading:
+        mode = mode_of(per_position)
+        route = self.plan[mode]
+        early = statistics and route["early"] is not None
+        roles = [mode] * (route["layer"] is not None) + ["early"] * early
+        (features, logits), heard = self._taps.listen(roles, self.run, batch, route)
+        tapped_input, tapped_output = heard.get(mode, (None, None))
+        if route["layer"] is not None:
+            features = tapped_input if route["side"] == "input" else tapped_output
+        features, logits = self.arrange(batch, route, features, logits, tapped_output)
+        given_mask = self.mask_of(batch)
+        mask = mask_for(features, given_mask)
+        logits = logits if self.keep_classifier else None
+        if per_position:
+            return self._per_position(features, logits, mask)
+        if logits is not None:
+            if logits.shape[1:].numel() != logits.shape[-1] and logits.ndim > 2:
+                raise ValueError('This classifier labels positions; attach with pooling="none".')
+            logits = logits.reshape(logits.shape[0], -1)
+        latent = pool(features, mask, route["pooling"])
+        if not early:
+            return Reading(latent=latent, logits=logits)
+        activations = heard["early"][1]
+        return Reading(
+            latent=latent,
+            logits=logits,
+            input_statistics=shift_statistics.of_input(self.main_input(batch), given_mask),
+            early_statistics=shift_statistics.of_early_layer(
+                activations, mask_for(activations, given_mask)
+            ),
+        )
+
+    def arrange(
+        self, batch: Mapping[str, Any], route: Route, features: Any, logits: Any, tapped_output: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        """Features and logits with their channels last."""
+        if route.get("logits_from_layer"):
+            logits = tapped_output
+        if logits is not None and logits.ndim == 4 and route.get("logit_channels_first", True):
+            logits = logits.movedim(1, -1)
+        return features.movedim(1, -1) if route["channels_first"] else features, logits
+
+    def _per_position(
+        self, features: Tensor, logits: Tensor | None, mask: Tensor | None
+    ) -> Reading:
+        if features.ndim not in (3, 4) or (logits is not None and logits.ndim != features.ndim):
+            raise ValueError(
+                "These labels come per token or pixel, but the backbone's latent or kept classifier "
+                "has no positions. Pass layer= with a layer that has, without keep_classifier."
+            )
+        if logits is not None and logits.shape[1:-1] != features.shape[1:-1]:
+            maps = functional.interpolate(
+                logits.movedim(-1, 1), features.shape[1:-1], mode="nearest-exact"
+            )
+            logits = maps.movedim(1, -1)
+        if mask is None:
+            mask = torch.ones_like(features[..., 0], dtype=torch.bool)
+        return Reading(latent=features, logits=logits, mask=mask)
+
+    def blocks(self) -> list[nn.Module]:
+        return repeated_blocks(self.core) or super().blocks()
+
+    def release(self) -> None:
+        self._taps.remove()
+
+    def _name_in_core(self, layer: Any) -> str:
+        names = {module: name for name, module in self.core.named_modules() if name}
+        for root in (self.core, self.backbone):
+            module = (
+                layer if isinstance(layer, nn.Module) else dict(root.named_modules()).get(layer)
+            )
+            if module in names:
+                return str(names[module])
+        shown = ", ".join([name for name in names.values() if name.count(".") < 3][-25:])
+        raise ValueError(f"The backbone has no layer {layer!r}. Its last layers are: {shown}.")
+
+
+def repeated_blocks(root: nn.Module) -> list[nn.Module]:
+    """The most numerous kind of list element among those that hold most of the weights."""
+    kinds: dict[type, list[nn.Module]] = defaultdict(list)
+    for container in root.modules():
+        if isinstance(container, nn.ModuleList | nn.Sequential):
+            for child in container:
+                if not isinstance(child, nn.ModuleList | nn.Sequential):
+                    kinds[type(child)].append(child)
+    sizes = {
+        kind: sum(p.numel() for p in nn.ModuleList(found).parameters())
+        for kind, found in kinds.items()
+    }
+    large = [
+        kinds[kind]
+        for kind, size in sizes.items()
+        if size and size >= BLOCK_SHARE * max(sizes.values())
+    ]
+    chosen = set(max(large, key=len, default=[]))
+    return [module for module in root.modules() if module in chosen]
+
+
+def _channels_last(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name: tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+        for name, tensor in batch.items()
+    }

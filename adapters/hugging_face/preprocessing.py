@@ -1,0 +1,215 @@
+"""Sends each input to the tokenizer, the image processor or the feature extractor."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from natpn_adapters import items as kinds
+from natpn_adapters.hooked import HookedAdapter
+from natpn_adapters.hugging_face import media, sources, texts
+from natpn_adapters.hugging_face.routes import parameter_names
+from natpn_adapters.hugging_face.sentence_pooling import own_max_length
+from natpn_head.adapter import Encoded
+
+READY_INPUTS = {
+    "input_ids": "text",
+    "pixel_values": "image",
+    "input_values": "audio",
+    "input_features": "audio",
+}
+PARTS = {"text": "tokenizer", "image": "image_processor", "audio": "feature_extractor"}
+COLUMNS = {"image": ("image", "img"), "audio": ("audio",)}
+MADE_UP_TEXTS = [
+    "A short one.",
+    "Here is a somewhat longer sentence, to give the batch some padding.",
+]
+
+
+class Preprocessor:
+    def __init__(self, adapter: HookedAdapter) -> None:
+        self._adapter = adapter
+        model = adapter.core
+        self.argument_names = parameter_names(type(model).forward)
+        has_towers = hasattr(model, "get_image_features") and hasattr(model, "get_text_features")
+        main = model.main_input_name
+        if main not in self.argument_names or main not in READY_INPUTS:
+            main = next((name for name in self.argument_names if name in READY_INPUTS), main)
+        self._main = main
+        # A model with two towers uses whichever the first inputs are for.
+        self.own_modality = None if has_towers else READY_INPUTS.get(main, "other")
+        self._found: dict[str, Any] = {}
+
+    @property
+    def modality(self) -> str:
+        return str(self._adapter.plan.get("modality") or self.own_modality or "image")
+
+    def settle(self, example: Encoded) -> None:
+        """Records in the plan what the first inputs showed."""
+        plan = self._adapter.plan
+        plan["modality"] = self.own_modality or (
+            "text" if "input_ids" in example.tensors else "image"
+        )
+        if "input_ids" in example.tensors:
+            config, tokenizer = (
+                self._adapter.core.config.get_text_config(),
+                self._processor("text", False),
+            )
+            holders = [(config, "pad"), (tokenizer, "pad"), (tokenizer, "eos"), (config, "eos")]
+            ids = [getattr(holder, f"{kind}_token_id", None) for holder, kind in holders]
+            size = getattr(config, "vocab_size", None) or texts.NO_LIMIT
+            plan["pad_id"] = next((i for i in ids if isinstance(i, int) and 0 <= i < size), 0)
+
+    def encode(self, items: Sequence[Any], per_position: bool) -> list[Encoded]:
+        modality = (
+            self._adapter.plan.get("modality") or self.own_modality or _guess_modality(items[0])
+        )
+        rows = [self._ready(item, modality) for item in items]
+        raw = [item for item, row in zip(items, rows, strict=True) if row is None]
+        if not raw:
+            fresh = []
+        elif modality == "text":
+            fresh = texts.encode_texts(
+                self._processor("text"), raw, self._max_length(), per_position
+            )
+        else:
+            fresh = [self._encode_media(item, modality, per_position) for item in raw]
+        remaining = iter(fresh)
+        return [row or next(remaining) for row in rows]
+
+    def _ready(self, item: Any, modality: str) -> Encoded | None:
+        """An input that is already tensors, or None."""
+        if isinstance(item, str):
+            return None
+        if isinstance(item, Mapping):
+            if not any(name in item for name in (*READY_INPUTS, self._main)):
+                return None
+            wanted = (*self.argument_names, *READY_INPUTS, "attention_mask")
+            tensors = {
+                n: kinds.as_tensor(x) for n, x in item.items() if n in wanted and x is not None
+            }
+        elif modality == "text" and _is_numeric(item):
+            tensors = {"input_ids": kinds.as_tensor(item)}
+        else:
+            return None
+        if self.own_modality is None and ("input_ids" in tensors) != (modality == "text"):
+            raise ValueError(
+                f"This head reads the {modality} tower; attach again for the other one."
+            )
+        return (
+            texts.encode_ids(tensors, self._max_length())
+            if "input_ids" in tensors
+            else Encoded(tensors)
+        )
+
+    def _encode_media(self, item: Any, modality: str, per_position: bool) -> Encoded:
+        item = kinds.column_of(item, COLUMNS.get(modality, ()))
+        if modality == "image":
+            if (picture := kinds.picture_of(item)) is not None:
+                return media.encode_picture(self._processor("image"), picture, per_position)
+            pixels = kinds.as_tensor(item)
+            channels = getattr(self._adapter.core.config, "num_channels", 3)
+            return Encoded(
+                {
+                    "pixel_values": pixels
+                    if pixels.ndim > 3
+                    else kinds.ready_pixels(pixels, channels)
+                }
+            )
+        if modality == "audio" and media.is_waveform(item):
+            is_array = _is_numeric(item) and self._main == "input_values"
+            if (extractor := self._processor("audio", required=not is_array)) is not None:
+                return media.encode_waveform(extractor, item)
+        return Encoded({self._main: kinds.as_tensor(item)})
+
+    def _processor(self, modality: str, required: bool = True) -> Any:
+        given = self._adapter.processor
+        if given is not None:
+            is_joint = hasattr(given, "tokenizer") and hasattr(given, "save_pretrained")
+            return getattr(given, PARTS[modality], given) if is_joint else given
+        if modality not in self._found:
+            self._found[modality] = sources.find_processor(
+                self._adapter.core.name_or_path, modality
+            )
+        if self._found[modality] is None and required:
+            raise ValueError(
+                f"No {PARTS[modality].replace('_', ' ')} was found with this model. Attach with "
+                "processor=, or pass inputs that are already preprocessed."
+            )
+        return self._found[modality]
+
+    def _max_length(self) -> int:
+        plan, model = self._adapter.plan, self._adapter.core
+        if "max_length" not in plan:
+            limit = texts.max_length_of(model, self._processor("text", required=False))
+            plan["max_length"] = min(limit, own_max_length(model.name_or_path) or limit)
+        return int(plan["max_length"])
+
+    def is_one(self, shape: Sequence[int]) -> bool:
+        if self.modality == "image" and (self.own_modality or len(shape) > 2):
+            return kinds.is_one_image(shape)
+        bands = getattr(self._adapter.core.config, "num_mel_bins", None)
+        frames = (
+            getattr(self._adapter.core.config, "max_length", None),
+            2 * getattr(self._adapter.core.config, "max_source_positions", 0),
+        )
+        return len(shape) == 1 or tuple(shape) in ((frames[0], bands), (bands, frames[1]))
+
+    def count_positions(self, item: Any) -> int | None:
+        if self.own_modality != "text":
+            return None
+        ids = item.get("input_ids") if isinstance(item, Mapping) else item
+        positions = ids if _is_numeric(ids) else texts.words_of(item)
+        return None if positions is None else len(positions)
+
+    def display(self, item: Any) -> Any:
+        if self.modality == "image":
+            return kinds.picture_of(kinds.column_of(item, COLUMNS["image"]))
+        text = kinds.column_of(item, texts.TEXT_COLUMNS)
+        if isinstance(item, Mapping) and item.get("text_pair"):
+            return f"{text}\n{item['text_pair']}"
+        return text if isinstance(text, str) else " ".join(texts.words_of(item) or []) or None
+
+    def made_up(self) -> list[Any]:
+        has_processor = self.modality in PARTS and self._processor(self.modality, False) is not None
+        if self.modality == "text":
+            return MADE_UP_TEXTS if has_processor else [torch.arange(5, 9), torch.arange(5, 14)]
+        if self.modality == "image" and has_processor:
+            return kinds.noise_pictures()
+        noise = 0.1 * np.random.default_rng(0).standard_normal(20_000, dtype=np.float32)
+        return [noise[:12_000], noise] if self.modality == "audio" and has_processor else []
+
+    def describe(self) -> dict[str, Any]:
+        processor = self._processor(self.modality, False) if self.modality in PARTS else None
+        described = {name: self._adapter.plan.get(name) for name in ("max_length", "pad_id")}
+        if hasattr(processor, "backend_tokenizer"):
+            described["tokenizer"] = json.loads(processor.backend_tokenizer.to_str())
+        elif hasattr(processor, "to_json_string"):
+            described["processor"] = json.loads(processor.to_json_string())
+        return {name: value for name, value in described.items() if value is not None}
+
+    def save(self, folder: Path) -> bool:
+        processor = self._processor(self.modality, False) if self.modality in PARTS else None
+        return sources.save_processor(processor, folder)
+
+
+def _is_numeric(item: Any) -> bool:
+    if isinstance(item, list | tuple):
+        return bool(item) and isinstance(item[0], int | float)
+    return isinstance(item, torch.Tensor) or (
+        isinstance(item, np.ndarray) and item.dtype.kind in "iuf"
+    )
+
+
+def _guess_modality(item: Any) -> str:
+    if isinstance(item, Mapping):
+        return "text" if "input_ids" in item or "text" in item else "image"
+    if isinstance(item, str):
+        return (
+            "image" if Path(item[-16:]).suffix.lower() in Image.registered_extensions() else "text"
+        )
+    return "text" if _is_numeric(item) and np.ndim(item) == 1 else "image"

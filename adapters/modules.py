@@ -1,0 +1,177 @@
+"""Any `nn.Module`: the latent is what its last linear layer takes in, or what `layer=` gives."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from natpn_adapters import items as kinds
+from natpn_adapters.hooked import HookedAdapter, Route, comes_from
+from natpn_adapters.taps import first_tensor
+from natpn_adapters.tracing import CONVOLUTIONS, Trace, agree
+from natpn_head.adapter import Encoded
+
+INPUT_COLUMNS = ("pixel_values", "image", "img", "x")
+IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225], "crop_pct": 0.875}
+
+
+class ModuleAdapter(HookedAdapter):
+    priority = 0
+
+    @classmethod
+    def accepts(cls, backbone: nn.Module) -> bool:
+        return True
+
+    @cached_property
+    def _first_layer_name(self) -> str:
+        layers = (nn.Linear, nn.Embedding, nn.EmbeddingBag, nn.RNNBase, *CONVOLUTIONS)
+        return next((name for name, m in self.core.named_modules() if isinstance(m, layers)), "")
+
+    @property
+    def first_layer(self) -> Any:
+        return self.core.get_submodule(self._first_layer_name)
+
+    def takes_images(self) -> bool:
+        return isinstance(self.first_layer, nn.Conv2d)
+
+    def is_one_input(self, shape: Sequence[int]) -> bool:
+        if "input_rank" in self.plan and self.processor is None and not self.takes_images():
+            return bool(len(shape) == self.plan["input_rank"])
+        if self.takes_images():
+            return kinds.is_one_image(shape) and (len(shape) == 3 or self.processor is not None)
+        return len(shape) == 1
+
+    def encode(self, items: Sequence[Any], per_position: bool) -> list[Encoded]:
+        return [Encoded(self._tensors(item, per_position)) for item in items]
+
+    def _tensors(self, item: Any, per_position: bool) -> dict[str, Tensor]:
+        if self.takes_images() or (isinstance(item, Mapping) and set(item) == {"x"}):
+            item = kinds.column_of(item, INPUT_COLUMNS)
+        picture = kinds.picture_of(item) if self.takes_images() else None
+        is_ready = picture is None and isinstance(item, Tensor | Mapping) and self.takes_images()
+        if self.processor is not None and not is_ready:
+            item = self.processor(item if picture is None else picture)
+        elif picture is not None:
+            item = self.preprocess(picture, per_position)
+        if isinstance(item, Mapping):
+            return {name: kinds.as_tensor(value) for name, value in item.items()}
+        return {"input": self.checked(kinds.as_tensor(item))}
+
+    def checked(self, tensor: Tensor) -> Tensor:
+        if self.takes_images() and tensor.ndim == 4 and len(tensor) == 1:
+            return tensor[0]
+        takes_ids = (
+            any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in self.core.modules())
+            if not tensor.is_floating_point()
+            else False
+        )
+        return tensor if tensor.is_floating_point() or takes_ids else tensor.float()
+
+    def image_settings(self) -> dict[str, Any]:
+        """As timm's `create_transform` takes them."""
+        if not comes_from(self.backbone, "torchvision"):
+            raise ValueError(
+                "This module's preprocessing is unknown. Pass float tensors, or attach with "
+                "processor=, a function from a PIL image to a tensor."
+            )
+        size = getattr(self.core, "image_size", 299 if hasattr(self.core, "Mixed_7c") else 224)
+        return {"input_size": [3, size, size], "interpolation": "bilinear", **IMAGENET}
+
+    def preprocess(self, picture: Image.Image, whole: bool) -> Tensor:
+        """`whole` keeps the borders that a centre crop would take from a mask."""
+        transforms = self.__dict__.setdefault("_transforms", {})
+        if whole not in transforms:
+            from timm.data import create_transform
+
+            settings = self.plan.setdefault(
+                "images", self.plan.get("images") or self.image_settings()
+            )
+            uncropped = {"crop_pct": 1.0, "crop_mode": "squash"} if whole else {}
+            transforms[whole] = create_transform(**(settings | uncropped))
+        is_grey = self.plan["images"]["input_size"][0] == 1
+        pixels: Tensor = transforms[whole](picture.convert("L") if is_grey else picture)
+        return pixels
+
+    def prepare(self, example: Encoded, per_position: bool) -> None:
+        super().prepare(example, per_position)
+        if "input" in example.tensors:
+            self.plan.setdefault("input_rank", example.tensors["input"].ndim)
+            self.plan.setdefault("input_shape", list(example.tensors["input"].shape))
+            self.plan.setdefault("input_is_real", example.tensors["input"].is_floating_point())
+
+    def call(self, batch: Mapping[str, Any]) -> Any:
+        named = dict(batch)
+        first = next((name for name in ("input", *INPUT_COLUMNS) if name in named), None)
+        if first is None or (first != "input" and len(named) > 1):
+            return self.core(**named)
+        others = [named.pop(f"input_{i}") for i in range(1, len(batch)) if f"input_{i}" in named]
+        return self.core(named.pop(first), *others, **named)
+
+    def run(self, batch: Mapping[str, Any], route: Route) -> tuple[Tensor | None, Tensor | None]:
+        output = _main_output(self.call(batch))
+        return output, output
+
+    def find_route(self, batch: Mapping[str, Tensor], per_position: bool) -> tuple[Route, Trace]:
+        trace = Trace(self.core, lambda: self.call(batch))
+        if self.layer is not None:
+            return self.named_layer(trace), trace
+        output = _main_output(trace.result)
+        heads = [
+            call
+            for call in trace.calls
+            if call.is_projection or isinstance(call.module, nn.Identity)
+        ]
+        is_one = isinstance(trace.result, Tensor) or _named_output(trace.result) is not None
+        for call in reversed(heads if is_one and output is not None else []):
+            assert output is not None
+            scores = call.output
+            route = {"layer": call.name, "side": "input", "channels_first": call.channels_first}
+            if call.channels_first and set(call.module.weight.shape[2:]) != {1}:  # type: ignore[index]
+                continue
+            if not call.is_projection and (self.keep_classifier or output.ndim != 2):
+                continue
+            if agree(scores, output):
+                return route, trace
+            if agree(scores.softmax(-1), output) or agree(scores.log_softmax(-1), output):
+                return {**route, "logits_from_layer": True}, trace
+            if agree(scores.sigmoid(), output):
+                return {**route, "logits_from_layer": self.task != "regression"}, trace
+        last = heads[-1] if heads and is_one and output is not None else None
+        if last is not None and output is not None:
+            if isinstance(last.module, nn.Linear) and last.output.shape == output.shape:
+                # An activation follows: the module is an encoder, unless its predictions are kept.
+                return (
+                    {"layer": last.name, "side": "input"} if self.keep_classifier else {}
+                ), trace
+        raise ValueError(
+            f"Cannot tell which layer holds this module's latent. {trace.candidates()}"
+        )
+
+    def display(self, item: Any) -> Any:
+        if not self.takes_images():
+            return super().display(item)
+        return kinds.picture_of(kinds.column_of(item, INPUT_COLUMNS))
+
+    def made_up_inputs(self) -> list[Any]:
+        if "images" in self.plan:
+            return kinds.noise_pictures()
+        if not self.plan.get("input_is_real") or (self.processor and not self.takes_images()):
+            return []
+        random = torch.Generator().manual_seed(0)
+        return list(torch.randn(2, *self.plan["input_shape"], generator=random))
+
+    def preprocessing(self) -> dict[str, Any]:
+        return {"images": self.plan["images"]} if "images" in self.plan else {}
+
+
+def _named_output(result: Any) -> Tensor | None:
+    names = [name for name in ("logits", "out") if isinstance(result, Mapping) and name in result]
+    return result[names[0]] if names else None
+
+
+def _main_output(result: Any) -> Tensor | None:
+    named = _named_output(result)
+    return first_tensor(result) if named is None else named

@@ -1,0 +1,84 @@
+"""Permanent hooks that record only while their owner, in this thread, is listening.
+
+Module-level functions and a thread-local are the one design that survives concurrent calls,
+`deepcopy`, `torch.compile` and `torch.export` together.
+"""
+
+import threading
+import uuid
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from natpn_adapters.statistics import thinned
+
+
+class _Listening(threading.local):
+    def __init__(self) -> None:
+        self.owner = ""
+        self.heard: dict[str, Any] = {}
+
+
+_listening = _Listening()
+
+
+def first_tensor(value: Any) -> Tensor | None:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return next((x for x in map(first_tensor, value) if x is not None), None)
+    return value if isinstance(value, Tensor) else None
+
+
+def _record(
+    owner: str,
+    role: str,
+    place: Mapping[str, Any],
+    _: nn.Module,
+    args: Any,
+    kwargs: Any,
+    output: Any,
+) -> None:
+    if _listening.owner != owner or role not in _listening.heard:
+        return
+    result = first_tensor(output)
+    if result is not None and role == "early":
+        result = thinned(result, place["channels_first"])
+    # Copied, because an in-place activation may follow.
+    kept = None if result is None else result.clone()
+    _listening.heard[role] = (first_tensor([args, kwargs]), kept)
+
+
+class Taps:
+    def __init__(self) -> None:
+        self._owner = uuid.uuid4().hex
+        self._handles: dict[str, RemovableHandle] = {}
+
+    def place(self, role: str, module: nn.Module, place: Mapping[str, Any]) -> None:
+        if role not in self._handles:
+            hook = partial(_record, self._owner, role, dict(place))
+            self._handles[role] = module.register_forward_hook(hook, with_kwargs=True)
+
+    def remove(self) -> None:
+        while self._handles:
+            self._handles.popitem()[1].remove()
+
+    def listen(self, roles: list[str], call: Any, *args: Any) -> tuple[Any, dict[str, Any]]:
+        """The call's result, and each role's (input, output) in its last firing."""
+        earlier = _listening.owner, _listening.heard
+        heard: dict[str, Any] = dict.fromkeys(roles)
+        _listening.owner, _listening.heard = self._owner, heard
+        try:
+            result = call(*args)
+        finally:
+            _listening.owner, _listening.heard = earlier
+        for role in roles:
+            if heard[role] is None:
+                raise RuntimeError(
+                    f"Our hook on the backbone's {role} layer did not fire. Attach before you "
+                    "compile or wrap the backbone, and switch its gradient checkpointing off."
+                )
+        return result, heard

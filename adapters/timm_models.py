@@ -1,0 +1,238 @@
+"""timm models. The latent is timm's own `forward_head(..., pre_logits=True)`."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from natpn_adapters import hub
+from natpn_adapters import items as kinds
+from natpn_adapters.hooked import Route, comes_from, unwrapped
+from natpn_adapters.modules import ModuleAdapter
+from natpn_adapters.taps import first_tensor
+from natpn_adapters.tracing import Trace, agree
+from natpn_head.training.unfreezing import in_eval_mode
+
+WEIGHTS = "model.safetensors"
+# Where our own `open` and `rebuild` note the folder that a model's weights came from.
+FOLDER = "natpn_folder"
+
+
+class TimmAdapter(ModuleAdapter):
+    priority = 5
+
+    def __init__(self, backbone: nn.Module, **options: Any) -> None:
+        super().__init__(backbone, **options)
+        if self.keep_classifier and not self._classes():
+            raise ValueError(
+                "This timm model has no classifier to keep; use keep_classifier=False."
+            )
+
+    @classmethod
+    def accepts(cls, backbone: nn.Module) -> bool:
+        model = unwrapped(backbone)
+        return comes_from(backbone, "timm") and any(
+            hasattr(model, n) for n in ("pretrained_cfg", "forward_head")
+        )
+
+    @classmethod
+    def open(cls, name: str, keep_classifier: bool) -> nn.Module | None:
+        is_folder = Path(name).is_dir()
+        if not is_folder:
+            if name.startswith(("timm/", "hf-hub:", "hf_hub:")):
+                return _create(f"hf-hub:{name.rpartition(':')[2]}", pretrained=True)
+            if "/" not in name and _timm().is_model(name):
+                return _create(name, pretrained=True)
+        if "architecture" not in (hub.read_json(name, "config.json") or {}):
+            return None
+        model = _create(f"{'local-dir' if is_folder else 'hf-hub'}:{name}", pretrained=True)
+        if is_folder:
+            model.pretrained_cfg[FOLDER] = str(Path(name).resolve())
+        return model  # type: ignore[no-any-return]
+
+    def takes_images(self) -> bool:
+        return True
+
+    def is_one_input(self, shape: Any) -> bool:
+        return kinds.is_one_image(shape)
+
+    def checked(self, tensor: Tensor) -> Tensor:
+        return kinds.ready_pixels(super().checked(tensor), self._channels())
+
+    def image_settings(self) -> dict[str, Any]:
+        settings = dict(_timm().data.resolve_model_data_config(self.core))
+        built_for = getattr(getattr(self.core, "patch_embed", None), "img_size", None)
+        channels = self._channels()
+        settings["input_size"] = [channels, *(built_for or settings["input_size"][1:])]
+        for name in ("mean", "std"):
+            values = list(settings[name])
+            settings[name] = (
+                values if len(values) == channels else [sum(values) / len(values)] * channels
+            )
+        return settings
+
+    def find_route(self, batch: Mapping[str, Tensor], per_position: bool) -> tuple[Route, Trace]:
+        model, images = self.core, self.main_input(batch)
+        trace = Trace(model, lambda: model(images))
+        if self.layer is not None:
+            return {**self.named_layer(trace), "call": "forward"}, trace
+        if per_position and hasattr(model, "forward_intermediates") and not self.keep_classifier:
+            return {"call": "last_stage", "channels_first": True}, trace
+        if self.pooling not in (None, "none") and hasattr(model, "forward_head"):
+            features = self.run(batch, {"call": "features"})[0]
+            assert features is not None
+            first = features.shape[-1] != model.num_features or (
+                features.ndim == 4 and features.shape[1] == model.num_features
+            )
+            return {"call": "features", "channels_first": first}, trace
+        try:
+            latent = model.forward_head(model.forward_features(images), pre_logits=True)
+        except (AttributeError, NotImplementedError, AssertionError, TypeError):
+            # `features_only` models and bare encoders: pool their last output.
+            features = _last_map(trace.result)
+            return {"call": "forward", "channels_first": trace.has_channels_first(features)}, trace
+        latent = first_tensor(latent)
+        if latent.ndim == 2:
+            for call in reversed(trace.calls):
+                is_head = call.is_projection or isinstance(call.module, nn.Identity)
+                if (
+                    is_head
+                    and call.input is not None
+                    and trace.counts[call.name] == 1
+                    and call.input.shape[:2] == latent.shape
+                ):
+                    if agree(call.input, latent) and agree(call.output, _last_map(trace.result)):
+                        place = {
+                            "layer": call.name,
+                            "side": "input",
+                            "channels_first": call.input.ndim > 2,
+                        }
+                        return {**place, "call": "forward"}, trace
+        width = getattr(model, "head_hidden_size", model.num_features)
+        first = (
+            latent.ndim > 2
+            and latent.shape[1] == width
+            and (latent.ndim == 4 or latent.shape[-1] != width)
+        )
+        return {"call": "pre_logits", "channels_first": first}, trace
+
+    def run(self, batch: Mapping[str, Any], route: Route) -> tuple[Tensor | None, Tensor | None]:
+        model, images = self.core, self.main_input(batch)
+        if route["call"] == "forward":
+            result = model(images)
+            return _last_map(result), first_tensor(result)
+        if route["call"] == "last_stage":
+            return model.forward_intermediates(images, indices=1, intermediates_only=True)[-1], None
+        features = model.forward_features(images)
+        logits = first_tensor(model.forward_head(features)) if self.keep_classifier else None
+        if route["call"] == "pre_logits":
+            return first_tensor(model.forward_head(features, pre_logits=True)), logits
+        return _last_map(features), logits
+
+    def output_names(self) -> list[Any]:
+        names = getattr(self.core, "pretrained_cfg", {}).get("label_names")
+        is_usable = isinstance(names, list) and len(set(names)) == self._classes()
+        return list(names) if is_usable else list(range(self._classes()))
+
+    def enable_checkpointing(self, *args: Any, **kwargs: Any) -> None:
+        self.core.set_grad_checkpointing(True)
+
+    def source(self) -> dict[str, Any] | None:
+        model = self.core
+        own = getattr(model, "pretrained_cfg", {})
+        if model is not self.backbone or "architecture" not in own:
+            return None
+        arguments: dict[str, Any] = {"in_chans": self._channels()} if self._channels() != 3 else {}
+        if hasattr(model, "forward_head"):
+            arguments["num_classes"] = self._classes()
+        else:
+            arguments |= {
+                "features_only": True,
+                "out_indices": list(model.feature_info.out_indices),
+            }
+        pooling = _pool_type(model)
+        size = getattr(getattr(model, "patch_embed", None), "img_size", None)
+        if size and list(size) != list(own.get("input_size", [3, *size])[1:]):
+            arguments["img_size"] = list(size)
+        name = own.get(FOLDER) or own.get("hf_hub_id")
+        return {
+            "name": name,
+            "revision": name and hub.cached_revision(name, WEIGHTS),
+            "architecture": own["architecture"],
+            "arguments": arguments,
+            "global_pool": pooling,
+            "pretrained_cfg": json.loads(
+                json.dumps(
+                    {k: v for k, v in own.items() if k not in ("file", "state_dict", "source")},
+                    default=str,
+                )
+            ),
+        }
+
+    @classmethod
+    def rebuild(cls, source: Mapping[str, Any], download: bool) -> nn.Module:
+        settings, arguments = dict(source["pretrained_cfg"]), dict(source["arguments"])
+        folder = settings.pop(FOLDER, None)
+        if source["name"]:
+            settings["file"] = str(hub.fetch(source["name"], WEIGHTS, source["revision"], download))
+        pretrained = {"pretrained": bool(source["name"]), "pretrained_cfg": settings}
+        model = _create(source["architecture"], **pretrained, **arguments)
+        if source["global_pool"] not in (None, _pool_type(model)):
+            model = _create(
+                source["architecture"], **pretrained, **arguments, global_pool=source["global_pool"]
+            )
+        if folder:
+            model.pretrained_cfg[FOLDER] = folder
+        return model  # type: ignore[no-any-return]
+
+    def is_twin(self, rebuilt: nn.Module) -> bool:
+        """timm does not keep the arguments that it was built with, so compare outputs too."""
+        if not super().is_twin(rebuilt):
+            return False
+        shape = self.plan.get("input_shape") or self.image_settings()["input_size"]
+        device, dtype = self.placement()
+        images = torch.randn(1, *shape, generator=torch.Generator().manual_seed(0)).to(
+            device, dtype
+        )
+        with torch.no_grad(), in_eval_mode(self.backbone):
+            ours = _last_map(self.backbone(images))
+            tensors = dict(self.backbone.named_buffers()) | self.backbone.state_dict()
+            theirs = torch.func.functional_call(rebuilt.eval(), tensors, images, tie_weights=False)
+        return agree(_last_map(theirs), ours)
+
+    def _classes(self) -> int:
+        return (
+            int(getattr(self.core, "num_classes", 0)) if hasattr(self.core, "forward_head") else 0
+        )
+
+    def _channels(self) -> int:
+        stated = getattr(self.core, "in_chans", None)
+        first = getattr(self.first_layer, "in_channels", 3)
+        return int(stated if isinstance(stated, int) else first if first < 3 else 3)
+
+
+def _timm() -> Any:
+    import timm
+
+    return timm
+
+
+def _create(name: str, **arguments: Any) -> Any:
+    return _timm().create_model(name, **arguments)
+
+
+def _last_map(result: Any) -> Tensor:
+    found = first_tensor(result[-1] if isinstance(result, list) else result)
+    assert found is not None
+    return found
+
+
+def _pool_type(model: Any) -> str | None:
+    pooling = getattr(model, "global_pool", None)
+    if pooling is None:
+        pooling = getattr(getattr(model, "head", None), "global_pool", None)
+    found = getattr(pooling, "pool_type", pooling)
+    return found if isinstance(found, str) else None

@@ -1,0 +1,64 @@
+"""Reads the benchmark data sets into one shape. docs/benchmarks.md says where each comes from."""
+
+import io
+import json
+import wave
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+from scipy.signal import resample_poly
+from sklearn.datasets import load_digits
+
+SPEECH_RATE = 16_000
+
+
+def read_corpus(data: Path, name: str) -> pd.DataFrame:
+    """One row per input, with a `split` column and the set's own columns."""
+    folder = data / name
+    if name == "digits":
+        return _digits()
+    if name in ("clinc150", "banking77"):
+        parts = [_csv(path).assign(split=path.stem) for path in sorted(folder.glob("*.csv"))]
+        return pd.concat(parts, ignore_index=True)
+    if name == "wnut17":
+        return pd.read_json(folder / "wnut17.jsonl", lines=True)
+    parquet = folder / f"{name}.parquet"
+    table = pd.read_parquet(parquet) if parquet.exists() else _csv(folder / f"{name}.csv")
+    return table if "split" in table else table.assign(split="test")
+
+
+def inputs_of(table: pd.DataFrame) -> list[Any]:
+    """The texts, PIL images or 16 kHz waveforms of a table."""
+    if "text" in table:
+        return list(table["text"])
+    if "audio" in table:
+        return [_waveform(blob) for blob in table["audio"]]
+    return [Image.open(io.BytesIO(blob)).convert("RGB") for blob in table["image"]]
+
+
+def known_classes(data: Path, key: str) -> list[str]:
+    return list(json.loads((data / "known_classes.json").read_text())[key])
+
+
+def _csv(path: Path) -> pd.DataFrame:
+    return pd.read_csv(path, keep_default_na=False)
+
+
+def _waveform(blob: bytes) -> np.ndarray:
+    with wave.open(io.BytesIO(blob)) as file:
+        samples = np.frombuffer(file.readframes(file.getnframes()), dtype="<i2") / 32768
+        return resample_poly(samples, SPEECH_RATE, file.getframerate()).astype(np.float32)
+
+
+def _digits() -> pd.DataFrame:
+    digits = load_digits()
+    blobs = []
+    for pixels in digits.images:
+        buffer = io.BytesIO()
+        Image.fromarray((pixels * 255 / 16).astype(np.uint8)).save(buffer, "PNG")
+        blobs.append(buffer.getvalue())
+    split = np.where(np.arange(len(blobs)) % 3 == 0, "test", "train")
+    return pd.DataFrame({"image": blobs, "label": digits.target, "split": split})
