@@ -1,1 +1,44 @@
-"""."""
+"""The `natpn` command. Nothing here imports torch until a command runs."""
+
+import os
+import signal
+import sys
+import warnings
+from typing import Any
+
+from natpn_head.cli.app import app
+
+DEBUG = "NATPN_DEBUG"
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """A mistake gets one line on standard error and a non-zero exit."""
+    # So that `kill` runs the clean-up of half-written files.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    warnings.showwarning = _show_warning
+    try:
+        sys.exit(app(arguments, prog_name="natpn", standalone_mode=False))
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except Exception as error:
+        if os.environ.get(DEBUG):
+            raise
+        print(f"natpn: {_one_line(_explained(error))}", file=sys.stderr)
+        sys.exit(getattr(error, "exit_code", 1))
+
+
+def _explained(error: Any) -> str:
+    if hasattr(error, "format_message"):
+        return f"{error.format_message()} See natpn --help."
+    if isinstance(error, ValueError | OSError | RuntimeError | ImportError):
+        return str(error)
+    return f"{type(error).__name__}: {error}. Set {DEBUG}=1 to see where."
+
+
+def _one_line(message: object) -> str:
+    return " ".join(str(message).split())
+
+
+def _show_warning(message: object, *_: Any, **__: Any) -> None:
+    print(f"natpn: warning: {_one_line(message)}", file=sys.stderr)

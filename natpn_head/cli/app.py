@@ -1,0 +1,138 @@
+"""The commands and their flags."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from natpn_head.cli.layout import Layout
+
+app = typer.Typer(
+    help="Give a pretrained model uncertainty, from a table of texts or a folder of images.",
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+DATA_HELP = (
+    "A CSV, TSV, JSONL or Parquet file, or a folder with one sub-folder of images per class."
+)
+Head = Annotated[str, typer.Argument(metavar="HEAD", help="A folder that `natpn fit` wrote.")]
+Data = Annotated[Path, typer.Argument(metavar="DATA", help=DATA_HELP)]
+TextColumn = Annotated[
+    str | None,
+    typer.Option(help='The column of texts, or of image paths. [default: "text", or "image"]'),
+]
+LabelColumn = Annotated[str | None, typer.Option(help='The column of labels. [default: "label"]')]
+Encoding = Annotated[str | None, typer.Option(help="The table's encoding, if it is misjudged.")]
+Decimal = Annotated[str | None, typer.Option(help='The decimal mark of targets: "." or ",".')]
+BatchSize = Annotated[int, typer.Option(min=1, help="Inputs per pass of the backbone.")]
+Device = Annotated[str, typer.Option(help='Where the model runs, such as "cuda".')]
+
+
+def _commands() -> Any:
+    from natpn_head.cli import commands
+
+    return commands
+
+
+@app.command()
+def fit(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub name or a model's folder.")],
+    data: Data,
+    out: Annotated[Path, typer.Option(metavar="HEAD", help="The folder to save the head in.")],
+    task: Annotated[
+        str, typer.Option(help="classification, multilabel, regression, count or angle.")
+    ] = "classification",
+    keep_classifier: Annotated[
+        bool, typer.Option("--keep-classifier", help="Keep the model's own predictions.")
+    ] = False,
+    cache_dir: Annotated[Path | None, typer.Option(help="Lets a killed fit resume.")] = None,
+    text_column: TextColumn = None,
+    label_column: LabelColumn = None,
+    encoding: Encoding = None,
+    decimal: Decimal = None,
+    batch_size: BatchSize = 32,
+    device: Device = "cpu",
+) -> None:
+    """Fit a head on a model and save it."""
+    layout = Layout(text_column, label_column, encoding, decimal)
+    _commands().fit(model, data, layout, out, task, keep_classifier, cache_dir, batch_size, device)
+
+
+@app.command()
+def update(
+    head: Head,
+    data: Data,
+    text_column: TextColumn = None,
+    label_column: LabelColumn = None,
+    encoding: Encoding = None,
+    decimal: Decimal = None,
+    batch_size: BatchSize = 32,
+    device: Device = "cpu",
+) -> None:
+    """Teach a head more rows or new classes, in place."""
+    layout = Layout(text_column, label_column, encoding, decimal)
+    _commands().update(head, data, layout, batch_size, device)
+
+
+@app.command()
+def calibrate(
+    head: Head,
+    data: Data,
+    false_alarm: Annotated[float, typer.Option(help="The most familiar inputs to flag.")] = 0.05,
+    max_error: Annotated[float | None, typer.Option(help="The most errors among accepted.")] = None,
+    text_column: TextColumn = None,
+    label_column: LabelColumn = None,
+    encoding: Encoding = None,
+    decimal: Decimal = None,
+    batch_size: BatchSize = 32,
+    device: Device = "cpu",
+) -> None:
+    """Set a head's thresholds on fresh rows, in place."""
+    layout = Layout(text_column, label_column, encoding, decimal)
+    _commands().calibrate(head, data, layout, false_alarm, max_error, batch_size, device)
+
+
+@app.command()
+def predict(
+    head: Head,
+    data: Data,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A .csv, .tsv or .jsonl file to write.")
+    ] = None,
+    text_column: TextColumn = None,
+    encoding: Encoding = None,
+    batch_size: BatchSize = 32,
+    device: Device = "cpu",
+) -> None:
+    """Write one row per input; as JSON lines on standard output unless --out is given."""
+    _commands().predict(head, data, Layout(text_column, None, encoding), out, batch_size, device)
+
+
+@app.command()
+def report(
+    head: Head,
+    data: Data,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The HTML page to write.")],
+    unfamiliar: Annotated[
+        Path | None, typer.Option(metavar="DATA", help="Inputs that the head should flag.")
+    ] = None,
+    text_column: TextColumn = None,
+    label_column: LabelColumn = None,
+    encoding: Encoding = None,
+    decimal: Decimal = None,
+    batch_size: BatchSize = 32,
+    device: Device = "cpu",
+) -> None:
+    """Evaluate a head on labelled rows, as one HTML page."""
+    layout = Layout(text_column, label_column, encoding, decimal)
+    _commands().report(head, data, layout, unfamiliar, out, batch_size, device)
+
+
+@app.command()
+def export(
+    head: Head, out: Annotated[Path, typer.Option(metavar="FILE", help="The .onnx file to write.")]
+) -> None:
+    """Export backbone, head and thresholds as one ONNX graph."""
+    _commands().export(head, out)

@@ -1,0 +1,194 @@
+"""What each command does, through the public API."""
+
+import itertools
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+import natpn_head as natpn
+from natpn_head.cli import output
+from natpn_head.cli.data import Data
+from natpn_head.cli.layout import Layout
+from natpn_head.inputs.images import UnreadableImageError, open_image
+from natpn_head.notices import require, warn
+
+RESULTS = ("value", "confidence", "familiarity", "decision")
+UNREADABLE = "unreadable"
+# Rows held at a time by `predict`: enough texts to sort by length, or a few batches of pictures.
+TEXT_CHUNK, IMAGE_CHUNK = 1024, 256
+
+
+def fit(
+    name: str,
+    path: Path,
+    layout: Layout,
+    out: Path,
+    task: str,
+    keep_classifier: bool,
+    cache_dir: Path | None,
+    batch_size: int,
+    device: str,
+) -> None:
+    _check_paths(path, out, is_folder=True)
+    model = natpn.attach(name, task, keep_classifier=keep_classifier).to(device)
+    inputs, labels = _data(model, path, layout).labelled(task, [], required=not keep_classifier)
+    model.fit(inputs, labels, batch_size=batch_size, cache_dir=cache_dir).save_pretrained(out)
+    _say(f"Fitted on {_counted(model, inputs)}, and saved in {out}.")
+
+
+def update(head: str, path: Path, layout: Layout, batch_size: int, device: str) -> None:
+    model = _open(head, device, in_place=True)
+    data = _data(model, path, layout)
+    inputs, labels = data.labelled(
+        model.task, model.classes or [], required=not model._keeps_classifier
+    )
+    model.update(inputs, labels, batch_size=batch_size).save_pretrained(head)
+    _say(f"Updated {head} with {_counted(model, inputs)}.")
+
+
+def calibrate(
+    head: str,
+    path: Path,
+    layout: Layout,
+    false_alarm: float,
+    max_error: float | None,
+    batch_size: int,
+    device: str,
+) -> None:
+    model = _open(head, device, in_place=True)
+    data = _data(model, path, layout)
+    inputs, labels = data.labelled(model.task, model.classes or [], required=max_error is not None)
+    model.calibrate(
+        inputs, labels, false_alarm=false_alarm, max_error=max_error, batch_size=batch_size
+    )
+    model.save_pretrained(head)
+    errors = "" if max_error is None else f", and {max_error:.1%} errors among accepted inputs"
+    _say(
+        f"Calibrated {head} on {len(inputs):,} rows: at most {false_alarm:.1%} false alarms{errors}."
+    )
+
+
+def predict(
+    head: str, path: Path, layout: Layout, out: Path | None, batch_size: int, device: str
+) -> None:
+    output.check_ending(out)
+    _check_paths(path, out)
+    model = _open(head, device)
+    data = _data(model, path, layout)
+    added = [*RESULTS, *["low_90", "high_90"] * (model.classes is None), *["error"] * data.images]
+    # A first reading finds every column, and any fault, before a single row is written.
+    own: dict[str, None] = {}
+    total = 0
+    for record, _ in data:
+        own |= dict.fromkeys(record.cells)
+        total += 1
+    if not total:
+        warn(f"{path} holds no inputs.")
+    renamed = {name: _free_name(name, added, own) for name in own}
+    rows = iter(data)
+    with (
+        output.row_writer(out, [*renamed.values(), *added]) as write,
+        tqdm(total=total, desc="Predicting", unit=" inputs", delay=1) as bar,
+    ):
+        while chunk := list(itertools.islice(rows, IMAGE_CHUNK if data.images else TEXT_CHUNK)):
+            results = _results(model, [item for _, item in chunk], data.images, batch_size)
+            for (record, _), result in zip(chunk, results, strict=True):
+                cells = {renamed[name]: cell for name, cell in record.cells.items()}
+                write(cells | dict.fromkeys(RESULTS) | result)
+            bar.update(len(chunk))
+
+
+def report(
+    head: str,
+    path: Path,
+    layout: Layout,
+    unfamiliar: Path | None,
+    out: Path,
+    batch_size: int,
+    device: str,
+) -> None:
+    _check_paths(path, out)
+    require("matplotlib", "report")
+    model = _open(head, device)
+    inputs, labels = _data(model, path, layout).labelled(
+        model.task, model.classes or [], required=True
+    )
+    others = None if unfamiliar is None else _data(model, unfamiliar, layout).inputs()
+    evaluation = model.evaluate(inputs, labels, others, batch_size=batch_size)
+    evaluation.save_html(out)
+    print(evaluation.verdict)
+
+
+def export(head: str, out: Path) -> None:
+    model = natpn.load(head)
+    if not hasattr(model, "export_onnx"):
+        raise ValueError(f"{head} is an ensemble; export its members one by one.")
+    model.float().export_onnx(out)
+    _say(f"Exported to {out}; it agrees with PyTorch.")
+
+
+def _results(model: Any, items: list[Any], images: bool, batch_size: int) -> list[dict[str, Any]]:
+    failures = {}
+    for place, item in enumerate(items if images else []):
+        try:
+            open_image(item)
+        except UnreadableImageError as error:
+            failures[place] = {"decision": UNREADABLE, "error": str(error)}
+            warn(str(error))
+    readable = [item for place, item in enumerate(items) if place not in failures]
+    prediction = model.predict(readable, batch_size=batch_size, progress=False)
+    found = [{name: record.get(name) for name in RESULTS} for record in prediction.to_records()]
+    if found and model.classes is None:
+        for record, low, high in zip(found, *prediction.interval(0.9), strict=True):
+            record |= {"low_90": low.tolist(), "high_90": high.tolist()}
+    remaining = iter(found)
+    return [failures.get(place) or next(remaining) for place in range(len(items))]
+
+
+def _open(head: str, device: str, in_place: bool = False) -> Any:
+    if in_place and not Path(head).is_dir():
+        raise FileNotFoundError(f"There is no folder {head}. Give one that natpn fit wrote.")
+    model = natpn.load(head)
+    if not isinstance(model, natpn.NatPNModel):
+        raise ValueError(f"{head} takes features or is an ensemble, so it is for use from Python.")
+    return model.to(device)
+
+
+def _data(model: Any, path: Path, layout: Layout) -> Data:
+    return Data(path, layout, model._adapter.takes_images())
+
+
+def _check_paths(data: Path, out: Path | None, is_folder: bool = False) -> None:
+    """Before any slow work."""
+    if not data.exists():
+        raise FileNotFoundError(f"{data} does not exist.")
+    if out is None:
+        return
+    if out.exists() and out.samefile(data):
+        raise ValueError(f"--out {out} would overwrite the data; name another place.")
+    if out.exists() and out.is_dir() != is_folder:
+        raise ValueError(f"--out {out} must be a {'folder' if is_folder else 'file'}, and is not.")
+    nearest = next(folder for folder in out.resolve().parents if folder.exists())
+    if not nearest.is_dir() or not (out.is_dir() or os.access(nearest, os.W_OK)):
+        raise PermissionError(f"Cannot write {out}: {nearest} is not a writable folder.")
+
+
+def _free_name(name: str, added: list[str], own: dict[str, None]) -> str:
+    """An input's column keeps its cells, under another name, where we add one of the same name."""
+    free = name
+    while free in added or (free != name and free in own):
+        free = f"input_{free}"
+    return free
+
+
+def _counted(model: Any, inputs: list[Any]) -> str:
+    return f"{len(inputs):,} rows" + (
+        f" ({len(model.classes):,} classes in all)" if model.classes else ""
+    )
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr)
