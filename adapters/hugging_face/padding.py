@@ -11,7 +11,8 @@ from natpn_adapters.tracing import agree
 from natpn_head.adapter import Encoded
 from natpn_head.rows import Reading
 
-PROBE_TOKENS = 8
+# Of several residues, since a model that pools tokens may mind padding only at some lengths.
+PROBE_LENGTHS = (5, 7, 8, 10, 16)
 
 Read = Callable[[Mapping[str, Any]], Reading]
 
@@ -30,27 +31,35 @@ def pad_right(rows: Sequence[Encoded], pad_id: int) -> dict[str, Tensor]:
 
 def harmless_side(example: Encoded, pad_id: int, read: Read, eps: float) -> str:
     """Either "right", "left", or "none" where only rows of one length may share a batch."""
-    length = len(example.tensors["input_ids"])
-    # The last token stays, as some classifiers look for it.
-    kept = torch.tensor([*range(min(length, PROBE_TOKENS) - 1), length - 1])
-    short = {n: x[kept] if x.shape[:1] == (length,) else x for n, x in example.tensors.items()}
-    longer = {
-        n: torch.cat([x[:1].expand(PROBE_TOKENS - 1, *x.shape[1:]), x]) if x.ndim else x
-        for n, x in short.items()
-    }
-    both = pad_right([Encoded(short), Encoded(longer)], pad_id)
+    rows = [_of_length(example, length) for length in PROBE_LENGTHS]
     for side in ("right", "left"):
         try:
-            alone = read({name: tensor[None] for name, tensor in short.items()})
-            padded = read_on_side(both, side, read).take(slice(1))
+            padded = read_on_side(pad_right(rows, pad_id), side, read)
+            pairs = (
+                (padded.take([i]), read(pad_right([row], pad_id)))
+                for i, row in enumerate(rows[:-1])
+            )
+            if all(_same(*pair, eps) for pair in pairs):
+                return side
         except (RuntimeError, ValueError, IndexError):
             continue
-        if padded.mask is not None:
-            padded = padded.map(lambda tensor: tensor[:, : len(kept)])
-        pairs = zip(padded.tensors().values(), alone.tensors().values(), strict=True)
-        if all(agree(*pair, eps) for pair in pairs if pair[0].is_floating_point()):
-            return side
     return "none"
+
+
+def _of_length(example: Encoded, length: int) -> Encoded:
+    """The first and last tokens stay where they are, as some classifiers look for them."""
+    own = len(example.tensors["input_ids"])
+    inner = (1 + torch.arange(length - 2) % max(own - 2, 1)).clamp(max=own - 1)
+    kept = torch.cat([torch.tensor([0]), inner, torch.tensor([own - 1])])
+    return Encoded({n: x[kept] if x.shape[:1] == (own,) else x for n, x in example.tensors.items()})
+
+
+def _same(padded: Reading, alone: Reading, eps: float) -> bool:
+    if alone.mask is not None:
+        length = alone.mask.shape[1]
+        padded = padded.map(lambda tensor: tensor[:, :length])
+    pairs = zip(padded.tensors().values(), alone.tensors().values(), strict=True)
+    return all(agree(*pair, eps) for pair in pairs if pair[0].is_floating_point())
 
 
 def read_on_side(batch: Mapping[str, Any], side: str, read: Read) -> Reading:

@@ -1,12 +1,13 @@
 """log n(x): a weighted sum of log densities, and for classes the logits' logsumexp."""
 
 import math
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 
 from natpn_head.affine import Affine
+from natpn_head.density.contrast import Contrast
 from natpn_head.density.flow import Density
 from natpn_head.density.latent_map import LatentMap, directions
 from natpn_head.part import Part
@@ -20,8 +21,9 @@ LENGTH_QUANTILE = 0.002
 class Evidence(Part):
     """With one density, unit weight and the offset log N_H, this is the paper's n = N_H·p(z).
 
-    The density named "latent" is over the mapped latent w. Any other is over w/‖w‖ where the
-    latent is an embedding. `logit_source` is "probe" for a private copy of the decoder as
+    The density named "latent" is over the mapped latent w, "direction" over w/‖w‖, and
+    "neighbours" over an embedding's centred unit vector, or else w.
+    `logit_source` is "probe" for a private copy of the decoder as
     cross-fitting saw it, "kept" for the backbone's logits, or None.
     """
 
@@ -34,12 +36,14 @@ class Evidence(Part):
         self,
         densities: dict[str, Density],
         latent_map: LatentMap | None = None,
+        contrast: Contrast | None = None,
         probe: Affine | None = None,
         logit_source: str | None = None,
     ) -> None:
         super().__init__()
         self.densities = nn.ModuleDict(densities)
         self.latent_map, self.probe, self.logit_source = latent_map, probe, logit_source
+        self.contrast = contrast
         self.unit = latent_map is not None and latent_map.unit
         self.register_buffer("weights", torch.ones(len(self.term_names)))
         self.register_buffer("offset", torch.zeros(()))
@@ -48,13 +52,18 @@ class Evidence(Part):
 
     @property
     def term_names(self) -> list[str]:
-        return [*self.densities, *["logits"] * bool(self.logit_source), *["length"] * self.unit]
+        others = {"contrast": self.contrast, "logits": self.logit_source, "length": self.unit}
+        return [*self.densities, *(name for name, is_used in others.items() if is_used)]
+
+    def density(self, name: str) -> Density:
+        return cast(Density, self.densities[name])
 
     def settings(self) -> dict[str, Any]:
         densities: Any = self.densities
         return {
             "densities": [[name, density.settings()] for name, density in densities.items()],
             "latent_map": self.latent_map and self.latent_map.settings(),
+            "contrast": self.contrast and self.contrast.settings(),
             "probe": self.probe and self.probe.settings(),
             "logit_source": self.logit_source,
         }
@@ -64,6 +73,7 @@ class Evidence(Part):
         return cls(
             {name: Density(**density) for name, density in settings["densities"]},
             settings["latent_map"] and LatentMap(**settings["latent_map"]),
+            settings["contrast"] and Contrast(**settings["contrast"]),
             settings["probe"] and Affine(**settings["probe"]),
             settings["logit_source"],
         )
@@ -74,12 +84,17 @@ class Evidence(Part):
 
     def terms(self, latent: Tensor, logits: Tensor | None = None) -> Tensor:
         """(..., T), in the order of `term_names`."""
-        w = latent if self.latent_map is None else self.latent_map.forward(latent)
-        direction = directions(w) if self.unit else w
+        w = points = latent
+        if self.latent_map is not None:
+            points = self.latent_map.centred(latent)
+            w = self.latent_map.whitened(points)
+        views = {"latent": w, "neighbours": points if self.unit else w}
         terms = [
-            density.forward(w if name == "latent" else direction)
+            density.forward(views[name] if name in views else directions(w))
             for name, density in self.densities.items()
         ]
+        if self.contrast is not None:
+            terms.append(self.contrast.forward(w))
         if self.probe is not None:
             logits = self.probe.forward(latent)
         if self.logit_source and logits is not None:

@@ -54,8 +54,13 @@ class LatentMap(Part):
 
     def forward(self, features: Tensor) -> Tensor:
         """(..., D) to (..., H)."""
-        points = directions(features) if self.unit else features
-        return functional.linear(points - self.centre, self.whitening)
+        return self.whitened(self.centred(features))
+
+    def centred(self, features: Tensor) -> Tensor:
+        return (directions(features) if self.unit else features) - self.centre
+
+    def whitened(self, points: Tensor) -> Tensor:
+        return functional.linear(points, self.whitening)
 
     @classmethod
     def fit(

@@ -38,6 +38,10 @@ class Mixture(Part):
             products = products[..., : self.components] + (projections * projections).sum(-1)
         return products.logsumexp(-1) - self.half_precision * (z * z).sum(-1)
 
+    def log_scale(self) -> Tensor:
+        """The part of the log density that depends on σ alone, up to a constant."""
+        return 0.5 * self.weight.shape[1] * self.half_precision.log()
+
     @classmethod
     def of(cls, means: Tensor, variance: float, axes: Tensor, spreads: Tensor) -> Self:
         """Equally likely components: S_c has (K, r, H) unit `axes` and (K, r) eigenvalues."""

@@ -113,7 +113,7 @@ def _fit_stage(
     if len(rows) > affordable:
         rows = rows[torch.randperm(len(rows))[:affordable]]
     problem = _Problem(family, design, rows, targets, earlier)
-    held = folds.held & (weights > 0)
+    held = folds.held & folds.scored & (weights > 0)
     held_rows, held_folds = design.rotated[held], Folds(folds.assignment[held], folds.count)
 
     def held_out_loss(candidate: Tensor) -> tuple[float, float]:
@@ -121,7 +121,7 @@ def _fit_stage(
         if family.tempered:
             return tempered_loss(family, outputs, targets[held])
         losses = family.stage_loss(outputs, targets[held], earlier[held])
-        return float((losses * weights[held]).mean()), 1.0
+        return float(losses.mean()), 1.0
 
     # Logits can be sharpened afterwards, so they need no search among vanishing solutions.
     top = float(design.variances[-1].clamp(min=1))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from natpn_head.config import HeadConfig
 from natpn_head.density import Density
-from natpn_head.density.evidence import Evidence
+from natpn_head.density.contrast import Contrast
 from natpn_head.density.latent_map import LatentMap, column_scales, directions
 from natpn_head.density.mixture import Mixture
 from natpn_head.density.moments import Moments, group_means
@@ -17,10 +17,12 @@ from natpn_head.training.sample import Sample
 # How far eigenvalues move towards their mean. Columns of a table need little.
 EMBEDDING_SHRINKAGE, TABLE_SHRINKAGE = 0.5, 0.05
 MAX_RANK = 32
-# Numbers in one view's mixture, and in the kernel density: they set size and latency.
+# Numbers in the mixture, and in a kernel density: they set size and latency.
 MIXTURE_BUDGET = 2**18
 KERNEL_BUDGET, KERNEL_BUDGET_WITHOUT_CLASSES = 2**19, 2**22
-MAX_KERNELS = 8192
+USEFUL_KERNELS, MAX_KERNELS = 1024, 8192
+ROWS_PER_KERNEL = 10
+CONTRAST_RIDGE = 0.05
 # 2σ² of a kernel, as a share of the typical squared gap to a neighbour, and its floor as a share
 # of the whole spread. The floor keeps a dense low-dimensional cloud smooth.
 KERNEL_WIDTH, MIN_KERNEL_WIDTH = 0.1, 0.01
@@ -39,7 +41,7 @@ def class_assignment(sample: Sample) -> Tensor | None:
 
 def fit_densities(
     sample: Sample, rows: Tensor, check: Tensor, config: HeadConfig, layers: int | None
-) -> tuple[LatentMap, dict[str, Density]]:
+) -> tuple[LatentMap, dict[str, Density], Contrast | None]:
     """`rows` masks the rows to fit on; `check` masks those of them that stop learned layers."""
     latent, unit = sample.table.latent[rows], sample.is_embedding()
     classes = class_assignment(sample)
@@ -59,32 +61,49 @@ def fit_densities(
     rank = min(MAX_RANK, MIXTURE_BUDGET // (len(assignment.unique()) * w.shape[1]))
     base = Mixture.fit(w, assignment, rank)
     densities = {"latent": _with_layers(base, w, check[rows], config, layers)}
+    contrast = None
     if config.budget == "calibrated":
-        view = directions(w) if unit else w
-        if unit and classes is not None:
-            densities["direction"] = Density.onto(Mixture.fit(view, assignment, rank))
-        budget = KERNEL_BUDGET_WITHOUT_CLASSES if classes is None else KERNEL_BUDGET
-        densities["kernel"] = Density.onto(_kernels(view, min(budget // w.shape[1], MAX_KERNELS)))
-    return latent_map, densities
+        most = _kernel_count(w.shape[1], sample.classes if classes is not None else 0)
+        densities["neighbours"] = _kernels(latent_map.centred(latent) if unit else w, most)
+        if unit and classes is None:
+            densities["direction"] = _kernels(directions(w), most)
+        elif unit:
+            # The map leaves a variance v in [0, 2]; 2 − v is what the mean eigenvalue became.
+            within = (latent_map.whitening @ moments.scatter * latent_map.whitening).sum(1)
+            within = (within / moments.counts.sum()).clamp(0, 2)
+            contrast = Contrast.fit(w, assignment, within + CONTRAST_RIDGE * (2 - within))
+    return latent_map, densities, contrast
 
 
-def clusters(points: Tensor, count: int | None = None) -> Tensor:
+def _kernel_count(width: int, classes: int) -> int:
+    if not classes:
+        return min(KERNEL_BUDGET_WITHOUT_CLASSES // width, MAX_KERNELS)
+    # With hundreds of classes the mixture is already as fine as these kernels could be.
+    least = USEFUL_KERNELS if 4 * classes <= USEFUL_KERNELS else 1
+    return min(max(KERNEL_BUDGET // width, least), MAX_KERNELS)
+
+
+def clusters(points: Tensor, count: int | None = None, rounds: int = 5) -> Tensor:
     """Assigns points to k-means clusters."""
     count = count or min(max(len(points) // ROWS_PER_CLUSTER, 1), MAX_CLUSTERS)
     centres = points[torch.randperm(len(points))[:count]]
-    for _ in range(5):
+    for _ in range(rounds):
         nearest = torch.cat([torch.cdist(part, centres).argmin(1) for part in points.split(4096)])
         _, assignment = nearest.unique(return_inverse=True)
         centres = group_means(points, assignment, int(assignment.max()) + 1)
     return torch.as_tensor(assignment)
 
 
-def _kernels(points: Tensor, most: int) -> Mixture:
-    centres = points[torch.randperm(len(points))[:most]]
+def _kernels(points: Tensor, most: int) -> Density:
+    centres = points[torch.randperm(len(points))[: ROWS_PER_KERNEL * most]]
+    if len(centres) > most:
+        nearby = clusters(centres, most, rounds=2)
+        centres = group_means(centres, nearby, int(nearby.max()) + 1)
     whole = float(points.var(0, correction=0).sum()) or 1.0
     gaps = torch.cdist(centres[:512], centres).square()
     nearest = gaps.masked_fill(gaps < 1e-4 * whole, math.inf).amin(1).median().nan_to_num(posinf=0)
-    return Mixture.round(centres, max(KERNEL_WIDTH * float(nearest), MIN_KERNEL_WIDTH * whole) / 2)
+    width = max(KERNEL_WIDTH * float(nearest), MIN_KERNEL_WIDTH * whole)
+    return Density.onto(Mixture.round(centres, width / 2))
 
 
 def _with_layers(
@@ -107,12 +126,3 @@ def _with_layers(
     if layers is None and gain < MIN_GAIN:
         return Density.onto(base)
     return density.requires_grad_(False)
-
-
-def term_weights(evidence: Evidence, sample: Sample) -> dict[str, float]:
-    """Each term's weight, in units of its held-out deviation. docs/method.md says how they came."""
-    if not evidence.unit:
-        return {"latent": 0.5, "kernel": 0.4, "logits": 0.1}
-    if "direction" not in evidence.densities:
-        return {"latent": 0.3, "kernel": 0.7, "logits": 0.3}
-    return {"latent": 0.2, "direction": 0.3, "kernel": 0.25, "logits": 0.25}

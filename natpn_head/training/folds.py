@@ -1,7 +1,7 @@
 """Splits rows so that nothing is scored by a fit that saw it, or saw a copy of it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -29,6 +29,8 @@ class Folds:
 
     assignment: Tensor
     count: int
+    # (N,) mask of held-out rows in which the classes have their shares among all rows.
+    fair: Tensor | None = None
 
     @property
     def held(self) -> Tensor:
@@ -37,7 +39,9 @@ class Folds:
     @property
     def scored(self) -> Tensor:
         """The rows that set scales: the held-out ones, or all where there are none."""
-        return self.held if self.count else torch.ones_like(self.held)
+        if not self.count:
+            return torch.ones_like(self.held)
+        return self.held if self.fair is None else self.held & self.fair
 
     def beside(self, fold: int) -> Tensor:
         """Another fold's rows, to validate on while `fold` stays unseen."""
@@ -70,7 +74,8 @@ def make_folds(sample: Sample, per_position: bool, folds: int = FOLDS) -> Folds:
     used, sizes = assignment[assignment >= 0].unique(return_counts=True)
     assignment = torch.where(assignment < 0, -1, torch.searchsorted(used, assignment))
     count = min(len(used), int((sizes.cumsum(0) < ENOUGH_HELD_OUT).sum()) + 1)
-    return Folds(assignment, min(len(used), FOLDS) if per_position else count)
+    made = Folds(assignment, min(len(used), FOLDS) if per_position else count)
+    return replace(made, fair=_fair_share(sample, made.held))
 
 
 def bundles_of(links: list[Tensor]) -> Tensor:
@@ -103,17 +108,17 @@ def keep_every_class(assignment: Tensor, bundles: Tensor, strata: Tensor) -> Ten
     return assignment.masked_fill(torch.isin(bundles, bundles[alone]), -1)
 
 
-def representative(sample: Sample, held: Tensor) -> Tensor:
-    """A mask over the held-out rows that restores the classes' shares among all rows."""
+def _fair_share(sample: Sample, held: Tensor) -> Tensor:
+    """Sampling evens the classes out, and pinning favours new ones; this thins that away."""
     strata = sample.strata[held]
     if not len(strata):
-        return held[held]
+        return held
     weights = (sample.totals()[strata] / strata.bincount()[strata]).sort()
     mass = weights.values.cumsum(0)
     typical = weights.values[torch.searchsorted(mass, 0.9 * mass[-1])]
     # The margin spares the unevenness that dealing alone leaves.
     chance = torch.empty_like(mass).scatter_(0, weights.indices, 1.25 * weights.values / typical)
-    return torch.rand(len(strata)) < chance
+    return held.masked_scatter(held, torch.rand(len(strata)) < chance)
 
 
 def _cells(latent: Tensor) -> Tensor:

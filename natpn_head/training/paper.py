@@ -28,13 +28,14 @@ FLOW_SPEED_UP = 10.0
 
 
 def fit_paper(family: Family, sample: Sample, folds: Folds, config: HeadConfig) -> Candidate:
-    table = sample.table
+    table, weights = sample.table, sample.row_weights()
     network = start_network(family, sample, folds, config)
 
     def bayesian_losses(rows: Tensor) -> Tensor:
         logits = None if table.logits is None else table.logits[rows]
         posterior = family.posterior(*network(table.latent[rows], logits))
-        return family.bayesian_loss(posterior, table.targets[rows], config.entropy_weight)
+        losses = family.bayesian_loss(posterior, table.targets[rows], config.entropy_weight)
+        return weights[rows] * losses
 
     _descend(network, bayesian_losses, folds, config, config.epochs or ROUNDS, 1.0)
     return finish_network(network, sample, folds, config, may_refit_spread=True)

@@ -15,7 +15,7 @@ from natpn_head.labels import Labels
 from natpn_head.network import PosteriorNetwork
 from natpn_head.rows import Scores
 from natpn_head.training.closed_form import Candidate, fit_closed_form
-from natpn_head.training.folds import FOLDS, Folds, make_folds, representative
+from natpn_head.training.folds import FOLDS, Folds, make_folds
 from natpn_head.training.paper import finish_network, fit_paper
 from natpn_head.training.sample import Sample
 from natpn_head.training.shift import fit_shift
@@ -55,7 +55,7 @@ def folds_for(sample: Sample, labels: Labels, config: HeadConfig) -> Folds:
     # With only two folds and nothing pinned, validating on one would leave nothing to train on.
     spare = (folds.assignment > 1).any() or (folds.assignment < 0).any()
     assignment = folds.assignment if spare else folds.assignment.masked_fill(folds.beside(0), -1)
-    return Folds(assignment, min(folds.count, 1))
+    return Folds(assignment, min(folds.count, 1), folds.fair)
 
 
 def fit_head(sample: Sample, labels: Labels, task: str, config: HeadConfig) -> FittedHead:
@@ -111,6 +111,7 @@ def _calibrated(candidate: Candidate, sample: Sample, labels: Labels, folds: Fol
     # Sampled positions cannot stand for the whole inputs that `drift` compares.
     if folds.count and not labels.per_position:
         scores = head.with_signals(scores, rows)
-    reference = representative(sample, folds.held) if folds.count else slice(0)
-    head.calibration = Calibration.of(network.family, scores.take(reference))
+    head.calibration = Calibration.of(
+        network.family, scores if folds.count else scores.take(slice(0))
+    )
     return head

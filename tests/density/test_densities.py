@@ -1,0 +1,85 @@
+import math
+
+import pytest
+import torch
+from samples import blobs
+from scipy import stats
+
+from natpn_head.density import BUDGETS, FLOWS, Density
+from natpn_head.density.contrast import Contrast
+from natpn_head.density.mixture import Mixture
+from natpn_head.density.moments import Moments
+
+
+def base_of(kind):
+    points, labels = blobs(90, 2, gap=3)
+    return {
+        "standard": lambda: Mixture.round(torch.zeros(1, 2), 1.0),
+        "classes": lambda: Mixture.fit(points, labels, 2),
+        "no classes": lambda: Mixture.fit(points / 2, 0 * labels, 1),
+        "kernels": lambda: Mixture.round(points, 0.2),
+    }[kind]()
+
+
+def disturbed(density):
+    with torch.no_grad():
+        for parameter in density.parameters():
+            parameter += (0.06 if parameter.numel() > 2 else 0.5) * torch.randn_like(parameter)
+    return density
+
+
+@pytest.mark.parametrize("flow", FLOWS)
+@pytest.mark.parametrize("base", ["standard", "classes", "no classes", "kernels"])
+def test_integrates_to_one(flow, base):
+    density = disturbed(Density.onto(base_of(base), flow, 3))
+    axis = torch.linspace(-16, 16, 321)
+    grid = torch.cartesian_prod(axis, axis)
+    with torch.no_grad():
+        assert float(density(grid).exp().sum()) * 0.1**2 == pytest.approx(1, abs=3e-3)
+        assert (density(grid) - density.base(grid)).abs().max() > 0.1
+
+
+@pytest.mark.parametrize("flow", FLOWS)
+@pytest.mark.parametrize("width", [1, 5])
+def test_a_layer_starts_as_the_identity_and_reports_its_jacobian(flow, width):
+    layer, z = FLOWS[flow](width, 1), torch.randn(width)
+    torch.testing.assert_close(layer(z)[0], z)
+    jacobian = (
+        torch.autograd.functional.jacobian(lambda x: layer(x)[0], z) if disturbed(layer) else None
+    )
+    torch.testing.assert_close(layer(z)[1], jacobian.slogdet().logabsdet, atol=1e-5, rtol=1e-4)
+
+
+def test_a_component_has_half_the_pooled_and_half_its_own_covariance():
+    z = torch.randn(200, 3) @ torch.randn(3, 3)
+    own = z.T.cov(correction=0).double()
+    truth = stats.multivariate_normal(z.mean(0), (own + own.diag().mean() * torch.eye(3)) / 2)
+    ours = Mixture.fit(z, torch.zeros(200, dtype=torch.long), 3)(z[:9])
+    assert ours.tolist() == pytest.approx(truth.logpdf(z[:9]), abs=1e-3)
+
+
+def test_contrast_is_a_log_ratio_of_two_densities():
+    w, labels = blobs(300, 5)
+    w = w - w.mean(0)
+    means = torch.stack([w[labels == label].mean(0) for label in range(3)])
+    classes = sum(stats.multivariate_normal(mean).pdf(w) for mean in means)
+    overall = stats.multivariate_normal(cov=torch.eye(5) + means.T @ means / 3).logpdf(w)
+    gap = (
+        Contrast.fit(w, labels, torch.ones(5))(w)
+        - torch.tensor(classes).log()
+        + torch.tensor(overall)
+    )
+    assert gap.std() < 1e-3
+
+
+def test_merged_moments_equal_those_of_all_rows():
+    x, labels = blobs(100)
+    merged = Moments.of(x[:2], labels[:2], 2).merge(Moments.of(x[2:], labels[2:], 3))
+    torch.testing.assert_close(vars(merged), vars(Moments.of(x, labels, 3)), atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(merged.pooled().scatter / 100, x.T.cov(correction=0))
+
+
+def test_budgets_are_the_papers():
+    assert sorted(math.exp(4 * rate) for rate in BUDGETS.values()) == pytest.approx(
+        [math.e**2, math.e**4, (4 * math.pi) ** 2]
+    )

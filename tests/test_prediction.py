@@ -1,0 +1,74 @@
+import json
+
+import pytest
+import torch
+from samples import QUIET, TASKS, blobs, task_data
+from scipy import stats
+
+from natpn_head import NatPNHead
+
+
+@pytest.fixture(scope="module")
+def case():
+    x, y = blobs(300, gap=3)
+    head = NatPNHead().fit(x[:200], y[:200], **QUIET)
+    return head, x[200:], head.predict(x[200:])
+
+
+def test_fields_are_those_of_the_dirichlet(case):
+    _, _, p = case
+    alpha = p.posterior.concentration.double()
+    torch.testing.assert_close(alpha.sum(1), 3 + p.log_evidence.double().exp(), rtol=1e-4, atol=0)
+    torch.testing.assert_close(p.probs, p.posterior.mean)
+    torch.testing.assert_close(p.probs, p.predictive.probs)
+    assert torch.equal(p.confidence, p.probs.amax(1))
+    assert p.epistemic.tolist() == pytest.approx(
+        [stats.dirichlet(row).entropy() for row in alpha], abs=1e-3
+    )
+    assert p.aleatoric.tolist() == pytest.approx(stats.entropy(alpha - 1, axis=1), abs=1e-3)
+
+
+def test_familiarity_is_a_rank_among_calibration_rows():
+    x, y = blobs(400)
+    head = NatPNHead().fit(x[:200], y[:200], **QUIET).calibrate(x[200:299], **QUIET)
+    reference, p = head.predict(x[200:299]).log_evidence, head.predict(x[299:])
+    torch.testing.assert_close(
+        p.familiarity, (1 + (reference <= p.log_evidence[:, None]).sum(1)) / 100
+    )
+    assert [d == "unfamiliar" for d in p.decision] == (p.familiarity <= 0.05).tolist()
+
+
+def test_forward_gives_the_posterior_mean_and_the_bayesian_loss(case):
+    head, x, p = case
+    labels = torch.arange(100) % 3
+    labels[::4] = -100
+    output, alpha = head(x, labels=labels), p.posterior.concentration[labels >= 0]
+    expected = alpha.sum(1).digamma() - alpha.gather(1, labels[labels >= 0, None])[:, 0].digamma()
+    torch.testing.assert_close(output.loss, expected.mean())
+    torch.testing.assert_close(output.logits.softmax(1), p.probs)
+    assert head(x, labels=torch.full((100,), -100)).loss == 0
+
+
+@pytest.mark.parametrize("index", [3, -1, slice(2, 9, 3), [5, 1], torch.arange(100) > 96])
+def test_indexing(case, index):
+    _, _, p = case
+    rows = torch.arange(100)[index].reshape(-1)
+    assert p[index].value == [p.value[row] for row in rows]
+    assert torch.equal(p[index].familiarity, p.familiarity[rows])
+
+
+def test_prints_a_small_table(case):
+    lines = repr(case[2]).splitlines()
+    assert lines[0].split() == ["value", "confidence", "familiarity", "decision"]
+    assert lines[11:] == ["… 100 rows"]
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_records_are_strict_json(task):
+    x, y = task_data(task, 100)
+    p = NatPNHead(task).fit(x, y, **QUIET).predict(torch.cat([x[:2], x[:1] / 0]))
+    assert json.loads(json.dumps(p.to_records(), allow_nan=False)) == p.to_records()
+    with pytest.raises(ValueError, match="use (interval|label_sets)"):
+        (p.interval if p.classes else p.label_sets)(0.9)
+    with pytest.raises(ValueError, match="level=90"):
+        (p.label_sets if p.classes else p.interval)(90)
