@@ -15,6 +15,8 @@ from natpn_adapters.taps import first_tensor
 PROBE_ROWS = 2
 # The early layer is this far through the convolutions and linear layers.
 EARLY_DEPTH = 0.15
+# Heads come last. Keeping every activation of a large model would take gigabytes.
+CALLS_WITH_VALUES = 64
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
@@ -24,6 +26,10 @@ class Call:
     module: nn.Module
     input: Tensor | None
     output: Tensor
+
+    def shapes_only(self) -> "Call":
+        given = None if self.input is None else self.input.to("meta")
+        return Call(self.name, self.module, given, self.output.to("meta"))
 
     @property
     def is_projection(self) -> bool:
@@ -60,6 +66,10 @@ class Trace:
         result = first_tensor(output)
         if result is not None and threading.get_ident() == self._thread:
             self.calls.append(Call(name, module, first_tensor([args, kwargs]), result))
+            if len(self.calls) > CALLS_WITH_VALUES:
+                self.calls[-CALLS_WITH_VALUES - 1] = self.calls[
+                    -CALLS_WITH_VALUES - 1
+                ].shapes_only()
 
     def last_call_of(self, name: str) -> Call:
         call = next((call for call in reversed(self.calls) if call.name == name), None)
@@ -120,7 +130,7 @@ class Trace:
 
 def agree(ours: Tensor, theirs: Tensor, eps: float = 0.0) -> bool:
     """Equal but for shape and rounding; `eps` is that of a coarser dtype that they went through."""
-    if ours.numel() != theirs.numel():
+    if ours.numel() != theirs.numel() or ours.is_meta:
         return False
     tolerance = max(1e-4, 4 * eps, 4 * torch.finfo(theirs.dtype).eps) * float(theirs.abs().max())
     return bool((ours.reshape(theirs.shape) - theirs).abs().max() <= tolerance)

@@ -1,5 +1,6 @@
 """Attaches to every timm module and Hugging Face model type, and checks against the model itself."""
 
+import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -55,11 +56,16 @@ def check_timm(name: str) -> str:
     torch.manual_seed(0)
     backbone = timm.create_model(name).eval()
     shape = timm.data.resolve_model_data_config(backbone)["input_size"]
-    images = torch.randn(4, *shape) * torch.arange(1, 5).view(4, 1, 1, 1)
-    model = natpn.attach(backbone).fit(images, [0, 1, 0, 1], **QUIET)
+    if shape[1] > 256:  # to save time, where the model allows it
+        with contextlib.suppress(Exception), torch.no_grad():
+            smaller = backbone.pretrained_cfg.get("min_input_size") or (3, 128, 128)
+            backbone(torch.randn(1, *smaller))
+            shape = smaller
+    images = torch.randn(2, *shape) * torch.tensor([1, 2]).view(2, 1, 1, 1)
+    model = natpn.attach(backbone).fit(images, [0, 1], **QUIET)
     with torch.no_grad():
-        truth = backbone.forward_head(backbone.forward_features(images[:2]), pre_logits=True)
-    expect_close(model.embed(images[:2], **QUIET), truth, "the latent is not the pre-logits")
+        truth = backbone.forward_head(backbone.forward_features(images), pre_logits=True)
+    expect_close(model.embed(images, **QUIET), truth, "the latent is not the pre-logits")
     if not model.predict(images[:1], **QUIET).probs.isfinite().all():
         raise WrongAnswerError("the probabilities are not finite")
     return WORKS

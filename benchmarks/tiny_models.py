@@ -41,6 +41,7 @@ REPAIRS = {
     "entity_vocab_size": 10,
     "d_latents": 32,
 }
+TAKES_FOUR_STAGES = ("beit", "data2vec-vision")
 SPECIAL_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 
 
@@ -50,11 +51,14 @@ def model_types(kind: str) -> list[str]:
 
 def tiny_model(kind: str, model_type: str) -> tuple[Any, list[dict[str, torch.Tensor]]] | None:
     """A model that runs on its own, with 24 inputs; None if no shrinking achieves that."""
-    for sizes in (SHALLOW | NARROW | HEAD_WIDTHS, SHALLOW | NARROW, SHALLOW, {}):
+    for sizes in (SHALLOW | NARROW | HEAD_WIDTHS, SHALLOW | NARROW, NARROW, SHALLOW, {}):
         try:
             default = transformers.AutoConfig.for_model(model_type)
             config = _shrunk(default, sizes)
             config.num_labels = LABELS
+            config.architectures = config.architectures or []
+            if hasattr(config, "out_indices") and model_type in TAKES_FOUR_STAGES:
+                config.out_indices = [3, 5, 7, 11]
             with torch.device("meta"):
                 size = AUTO_CLASSES[kind].from_config(copy.deepcopy(config)).num_parameters()
             if size > MAX_PARAMETERS:
@@ -84,9 +88,9 @@ def _shrunk(config: Any, sizes: dict[str, int]) -> Any:
             settings[name] = min(value, sizes[name]) if value > 0 else value
         elif name in sizes and value is None and name in NEEDED:
             settings[name] = sizes[name]
-        elif sizes and name in REPAIRS:
+        elif "num_layers" in sizes and name in REPAIRS:
             settings[name] = REPAIRS[name]
-        elif sizes and name in ("layer_types", "mlp_layer_types") and value:
+        elif "num_layers" in sizes and name in ("layer_types", "mlp_layer_types") and value:
             settings[name] = [value[0], value[-1]]
     if "vocab_size" in settings:
         settings |= {"vocab_size": VOCABULARY, **SPECIAL_TOKENS}

@@ -13,7 +13,7 @@ from natpn_head.training.error_budget import confidence_floor
 def test_false_alarms_and_coverage_hold_even_where_fit_saw_other_data(task):
     head = NatPNHead(task).fit(*task_data(task), **QUIET)
     alarms, coverages = [], []
-    for seed in range(1, 61):
+    for seed in range(1, 151):
         x, y = task_data(task, 139, seed=seed)
         x = 1.2 * x + 0.3 * torch.randn_like(x)
         head.calibrate(x[:39], y[:39], false_alarm=0.1, **QUIET)

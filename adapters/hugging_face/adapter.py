@@ -183,13 +183,13 @@ class HuggingFaceAdapter(HookedAdapter):
         return features, logits
 
     def output_names(self) -> list[Any]:
-        names = [name for _, name in sorted(self.core.config.id2label.items())]
+        names = [name for _, name in sorted((self.core.config.id2label or {}).items())]
         # Some label sets repeat a name, as ImageNet does "crane".
         return [f"{name} ({i})" if name in names[:i] else name for i, name in enumerate(names)]
 
     def own_task(self) -> str | None:
         stated = PROBLEM_TYPES.get(getattr(self.core.config, "problem_type", None) or "")
-        is_single = len(self.core.config.id2label) == 1 and self.task == "classification"
+        is_single = self.core.config.num_labels == 1 and self.task == "classification"
         return stated or ("regression" if is_single else None)
 
     def predicts_per_position(self) -> bool:

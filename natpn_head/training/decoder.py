@@ -126,10 +126,11 @@ def _fit_stage(
     # Logits can be sharpened afterwards, so they need no search among vanishing solutions.
     top = float(design.variances[-1].clamp(min=1))
     penalty = top * (0.25 * problem.curvature(coefficients) if family.tempered else 64.0)
-    best = (math.inf, 1.0, penalty, coefficients)
+    best, losses = (math.inf, 1.0, penalty, coefficients), []
     for step in range(MAX_PENALTY_STEPS + (0 if family.tempered else 2)):
         coefficients = problem.solve(coefficients, (training * weights)[:, rows], penalty)
         loss, factor = held_out_loss(coefficients) if held.any() else (-min(step, BLIND_STEPS), 1.0)
+        losses.append(loss)
         worse_by = loss - best[0]
         if worse_by < 0:
             best = (loss, factor, penalty, coefficients)
@@ -137,9 +138,20 @@ def _fit_stage(
             break
         penalty /= PENALTY_STEP
     _, factor, penalty, coefficients = best
+    if not family.tempered:  # the factor belongs to the penalty that it was found at
+        penalty /= PENALTY_STEP ** _vertex_offset(losses)
     start = coefficients.mean(0, keepdim=True)
     final = problem.solve(start, weights[None, rows], penalty, FINAL_ITERATIONS)
     return factor * torch.cat([final, coefficients])
+
+
+def _vertex_offset(losses: list[float]) -> float:
+    """How many steps past the least loss a parabola through it and its neighbours is lowest."""
+    least = losses.index(min(losses))
+    if not 0 < least < len(losses) - 1:
+        return 0.0
+    before, after = losses[least - 1] - losses[least], losses[least + 1] - losses[least]
+    return 0.5 * (before - after) / (before + after) if math.isfinite(after) else 0.0
 
 
 def _predict(rotated: Tensor, coefficients: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from samples import (
 import natpn_head as natpn
 from natpn_head import HeadConfig
 
-FAST = {"epochs": 12, "backbone_learning_rate": 0.01, "learning_rate": 0.01}
+FAST = {"epochs": 16, "backbone_learning_rate": 0.01, "learning_rate": 0.01}
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,66 @@
+"""Serves an exported head with onnxruntime, without torch.
+
+python serve_onnx.py HEAD.onnx TEXT_OR_IMAGE...
+"""
+
+import json
+import sys
+
+import numpy as np
+import onnxruntime
+
+if len(sys.argv) < 3:
+    sys.exit(__doc__)
+session = onnxruntime.InferenceSession(sys.argv[1])
+stored = {
+    name: json.loads(text) for name, text in session.get_modelmeta().custom_metadata_map.items()
+}
+recipe, items = stored["preprocessing"], sys.argv[2:]
+
+
+def tokens(text: str) -> dict[str, np.ndarray]:
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_str(json.dumps(recipe["tokenizer"]))
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(recipe["max_length"])
+    row = tokenizer.encode(text)
+    columns = {
+        "input_ids": row.ids,
+        "attention_mask": row.attention_mask,
+        "token_type_ids": row.type_ids,
+    }
+    return {name: np.array([values]) for name, values in columns.items()}
+
+
+def pixels(path: str) -> dict[str, np.ndarray]:
+    """timm's preprocessing: resize the short side, crop the centre, normalise."""
+    from PIL import Image, ImageOps
+
+    settings, image = recipe["images"], ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+    size = settings["input_size"][-1]
+    sides = [int(side * int(size / settings["crop_pct"]) / min(image.size)) for side in image.size]
+    resized = np.asarray(image.resize(sides, Image.Resampling[settings["interpolation"].upper()]))
+    left, top = (round((side - size) / 2) for side in sides)
+    crop = (resized[top : top + size, left : left + size] / 255 - settings["mean"]) / settings[
+        "std"
+    ]
+    return {"input": crop.transpose(2, 0, 1)[None].astype(np.float32)}
+
+
+for item in items:
+    inputs = tokens(item) if "tokenizer" in recipe else pixels(item)
+    feed = {argument.name: inputs[argument.name] for argument in session.get_inputs()}
+    value, familiarity, decision = (
+        x[0] for x in session.run(["value", "familiarity", "decision"], feed)
+    )
+    if classes := stored["classes"]:
+        value = (
+            [classes[index] for index in np.flatnonzero(value)] if value.ndim else classes[value]
+        )
+    result = {
+        "value": value,
+        "familiarity": float(familiarity),
+        "decision": stored["decisions"][decision],
+    }
+    print(json.dumps(result, default=lambda array: array.tolist()))
