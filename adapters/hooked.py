@@ -30,9 +30,8 @@ _probing = threading.RLock()
 
 def unwrapped(backbone: nn.Module) -> Any:
     """The model inside a PEFT wrapper, which already holds the injected layers."""
-    is_peft = any(kind.__name__ == "PeftModel" for kind in type(backbone).__mro__)
     wrapper: Any = backbone
-    return wrapper.get_base_model() if is_peft else backbone
+    return wrapper.get_base_model() if hasattr(type(backbone), "get_base_model") else backbone
 
 
 def comes_from(backbone: nn.Module, package: str) -> bool:
@@ -241,7 +240,8 @@ def repeated_blocks(root: nn.Module) -> list[nn.Module]:
         for kind, size in sizes.items()
         if size and size >= BLOCK_SHARE * max(sizes.values())
     ]
-    chosen = set(max(large, key=len, default=[]))
+    large.sort(key=len)
+    chosen = set(large[-1] if large else [])
     return [module for module in root.modules() if module in chosen]
 
 

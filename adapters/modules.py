@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from natpn_adapters import items as kinds
 from natpn_adapters.hooked import HookedAdapter, Route, comes_from
 from natpn_adapters.taps import first_tensor
-from natpn_adapters.tracing import CONVOLUTIONS, Trace, agree
+from natpn_adapters.tracing import CONVOLUTIONS, Call, Trace, agree
 from natpn_head.adapter import Encoded
 
 INPUT_COLUMNS = ("pixel_values", "image", "img", "x")
@@ -63,12 +63,10 @@ class ModuleAdapter(HookedAdapter):
     def checked(self, tensor: Tensor) -> Tensor:
         if self.takes_images() and tensor.ndim == 4 and len(tensor) == 1:
             return tensor[0]
-        takes_ids = (
-            any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in self.core.modules())
-            if not tensor.is_floating_point()
-            else False
-        )
-        return tensor if tensor.is_floating_point() or takes_ids else tensor.float()
+        if tensor.is_floating_point():
+            return tensor
+        tables = (nn.Embedding, nn.EmbeddingBag)
+        return tensor if any(isinstance(m, tables) for m in self.core.modules()) else tensor.float()
 
     def image_settings(self) -> dict[str, Any]:
         """As timm's `create_transform` takes them."""
@@ -86,9 +84,7 @@ class ModuleAdapter(HookedAdapter):
         if whole not in transforms:
             from timm.data import create_transform
 
-            settings = self.plan.setdefault(
-                "images", self.plan.get("images") or self.image_settings()
-            )
+            settings = self.plan["images"] = self.plan.get("images") or self.image_settings()
             uncropped = {"crop_pct": 1.0, "crop_mode": "squash"} if whole else {}
             transforms[whole] = create_transform(**(settings | uncropped))
         is_grey = self.plan["images"]["input_size"][0] == 1
@@ -118,37 +114,34 @@ class ModuleAdapter(HookedAdapter):
         trace = Trace(self.core, lambda: self.call(batch))
         if self.layer is not None:
             return self.named_layer(trace), trace
-        output = _main_output(trace.result)
-        heads = [
-            call
-            for call in trace.calls
-            if call.is_projection or isinstance(call.module, nn.Identity)
-        ]
-        is_one = isinstance(trace.result, Tensor) or _named_output(trace.result) is not None
-        for call in reversed(heads if is_one and output is not None else []):
-            assert output is not None
+        output = trace.result if isinstance(trace.result, Tensor) else _named_output(trace.result)
+        route = None if output is None else self._last_layer_route(trace, output)
+        if route is None:
+            raise ValueError(f"Cannot tell which layer holds the latent. {trace.candidates()}")
+        return route, trace
+
+    def _last_layer_route(self, trace: Trace, output: Tensor) -> Route | None:
+        heads = [call for call in trace.calls if self._could_classify(call)]
+        for call in reversed(heads):
             scores = call.output
             route = {"layer": call.name, "side": "input", "channels_first": call.channels_first}
-            if call.channels_first and set(call.module.weight.shape[2:]) != {1}:  # type: ignore[index]
-                continue
-            if not call.is_projection and (self.keep_classifier or output.ndim != 2):
-                continue
             if agree(scores, output):
-                return route, trace
+                return route
             if agree(scores.softmax(-1), output) or agree(scores.log_softmax(-1), output):
-                return {**route, "logits_from_layer": True}, trace
+                return {**route, "logits_from_layer": True}
             if agree(scores.sigmoid(), output):
-                return {**route, "logits_from_layer": self.task != "regression"}, trace
-        last = heads[-1] if heads and is_one and output is not None else None
-        if last is not None and output is not None:
-            if isinstance(last.module, nn.Linear) and last.output.shape == output.shape:
-                # An activation follows: the module is an encoder, unless its predictions are kept.
-                return (
-                    {"layer": last.name, "side": "input"} if self.keep_classifier else {}
-                ), trace
-        raise ValueError(
-            f"Cannot tell which layer holds this module's latent. {trace.candidates()}"
-        )
+                return {**route, "logits_from_layer": self.task != "regression"}
+        if heads and not heads[-1].channels_first and heads[-1].output.shape == output.shape:
+            # An activation follows: the module is an encoder, unless its predictions are kept.
+            return {"layer": heads[-1].name, "side": "input"} if self.keep_classifier else {}
+        return None
+
+    def _could_classify(self, call: Call) -> bool:
+        """A linear layer, a 1 × 1 convolution, or the `Identity` that replaced a classifier."""
+        if isinstance(call.module, CONVOLUTIONS):
+            return set(call.module.kernel_size) == {1}
+        is_removed = isinstance(call.module, nn.Identity) and call.output.ndim == 2
+        return call.is_projection or (is_removed and not self.keep_classifier)
 
     def display(self, item: Any) -> Any:
         if not self.takes_images():

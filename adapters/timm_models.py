@@ -50,8 +50,8 @@ class TimmAdapter(ModuleAdapter):
             return None
         model = _create(f"{'local-dir' if is_folder else 'hf-hub'}:{name}", pretrained=True)
         if is_folder:
-            model.pretrained_cfg[FOLDER] = str(Path(name).resolve())
-        return model  # type: ignore[no-any-return]
+            vars(model)["pretrained_cfg"][FOLDER] = str(Path(name).resolve())
+        return model
 
     def takes_images(self) -> bool:
         return True
@@ -82,42 +82,20 @@ class TimmAdapter(ModuleAdapter):
         if per_position and hasattr(model, "forward_intermediates") and not self.keep_classifier:
             return {"call": "last_stage", "channels_first": True}, trace
         if self.pooling not in (None, "none") and hasattr(model, "forward_head"):
-            features = self.run(batch, {"call": "features"})[0]
-            assert features is not None
-            first = features.shape[-1] != model.num_features or (
-                features.ndim == 4 and features.shape[1] == model.num_features
-            )
-            return {"call": "features", "channels_first": first}, trace
+            features = _last_map(model.forward_features(images))
+            return {
+                "call": "features",
+                "channels_first": _is_first(features, model.num_features),
+            }, trace
         try:
-            latent = model.forward_head(model.forward_features(images), pre_logits=True)
+            latent = _last_map(model.forward_head(model.forward_features(images), pre_logits=True))
         except (AttributeError, NotImplementedError, AssertionError, TypeError):
             # `features_only` models and bare encoders: pool their last output.
-            features = _last_map(trace.result)
-            return {"call": "forward", "channels_first": trace.has_channels_first(features)}, trace
-        latent = first_tensor(latent)
-        if latent.ndim == 2:
-            for call in reversed(trace.calls):
-                is_head = call.is_projection or isinstance(call.module, nn.Identity)
-                if (
-                    is_head
-                    and call.input is not None
-                    and trace.counts[call.name] == 1
-                    and call.input.shape[:2] == latent.shape
-                ):
-                    if agree(call.input, latent) and agree(call.output, _last_map(trace.result)):
-                        place = {
-                            "layer": call.name,
-                            "side": "input",
-                            "channels_first": call.input.ndim > 2,
-                        }
-                        return {**place, "call": "forward"}, trace
+            first = trace.has_channels_first(_last_map(trace.result))
+            return {"call": "forward", "channels_first": first}, trace
         width = getattr(model, "head_hidden_size", model.num_features)
-        first = (
-            latent.ndim > 2
-            and latent.shape[1] == width
-            and (latent.ndim == 4 or latent.shape[-1] != width)
-        )
-        return {"call": "pre_logits", "channels_first": first}, trace
+        by_method = {"call": "pre_logits", "channels_first": _is_first(latent, width)}
+        return _hook_route(trace, latent) or by_method, trace
 
     def run(self, batch: Mapping[str, Any], route: Route) -> tuple[Tensor | None, Tensor | None]:
         model, images = self.core, self.main_input(batch)
@@ -133,7 +111,7 @@ class TimmAdapter(ModuleAdapter):
         return _last_map(features), logits
 
     def output_names(self) -> list[Any]:
-        names = getattr(self.core, "pretrained_cfg", {}).get("label_names")
+        names = getattr(self.core, "pretrained_cfg", {}).get("label_names") or []
         is_usable = isinstance(names, list) and len(set(names)) == self._classes()
         return list(names) if is_usable else list(range(self._classes()))
 
@@ -151,7 +129,7 @@ class TimmAdapter(ModuleAdapter):
         else:
             arguments |= {
                 "features_only": True,
-                "out_indices": list(model.feature_info.out_indices),
+                "out_indices": list(self.core.feature_info.out_indices),
             }
         pooling = _pool_type(model)
         size = getattr(getattr(model, "patch_embed", None), "img_size", None)
@@ -185,8 +163,8 @@ class TimmAdapter(ModuleAdapter):
                 source["architecture"], **pretrained, **arguments, global_pool=source["global_pool"]
             )
         if folder:
-            model.pretrained_cfg[FOLDER] = folder
-        return model  # type: ignore[no-any-return]
+            vars(model)["pretrained_cfg"][FOLDER] = folder
+        return model
 
     def is_twin(self, rebuilt: nn.Module) -> bool:
         """timm does not keep the arguments that it was built with, so compare outputs too."""
@@ -214,14 +192,33 @@ class TimmAdapter(ModuleAdapter):
         return int(stated if isinstance(stated, int) else first if first < 3 else 3)
 
 
+def _hook_route(trace: Trace, latent: Tensor) -> Route | None:
+    """The classifier, if one call of it takes exactly the latent and gives the model's output."""
+    for call in reversed(trace.calls if latent.ndim == 2 else []):
+        is_head = call.is_projection or isinstance(call.module, nn.Identity)
+        if not is_head or call.input is None or trace.counts[call.name] > 1:
+            continue
+        if agree(call.input, latent) and agree(call.output, _last_map(trace.result)):
+            first = _is_first(call.input, latent.shape[1])
+            return {"call": "forward", "layer": call.name, "side": "input", "channels_first": first}
+    return None
+
+
+def _is_first(features: Tensor, width: int) -> bool:
+    """Whether the channels come before the positions."""
+    could_be = features.ndim > 2 and features.shape[1] == width
+    return could_be and (features.ndim == 4 or features.shape[-1] != width)
+
+
 def _timm() -> Any:
     import timm
 
     return timm
 
 
-def _create(name: str, **arguments: Any) -> Any:
-    return _timm().create_model(name, **arguments)
+def _create(name: str, **arguments: Any) -> nn.Module:
+    model: nn.Module = _timm().create_model(name, **arguments)
+    return model
 
 
 def _last_map(result: Any) -> Tensor:

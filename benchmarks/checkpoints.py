@@ -81,7 +81,8 @@ def own_classes(data: Path) -> str:
     )
     return (
         f"ResNet-18 with its own 1,000 classes, on 250 unlabelled photos: {changed} labels change. "
-        f"Fitted on 200 of them, the other 50 are more familiar than SVHN, with an AUROC of {100 * score:.1f}."
+        f"Fitted on 200 of them, the other 50 are more familiar than SVHN, "
+        f"with an AUROC of {100 * score:.1f}."
     )
 
 
@@ -107,7 +108,8 @@ def pixels(data: Path) -> str:
         (torch.tensor(p.value) == truth)[is_known],
     )
     return (
-        f"Per pixel, ResNet-18's third stage on CamVid with cars left out: accuracy {100 * accuracy.float().mean():.1f}; "
+        f"Per pixel, ResNet-18's third stage on CamVid with cars left out: "
+        f"accuracy {100 * accuracy.float().mean():.1f}; "
         f"car pixels are less familiar than the others, with an AUROC of {100 * score:.1f}."
     )
 

@@ -92,8 +92,13 @@ def summarise(runs: pd.DataFrame, write: bool) -> None:
     )
     fitted = means.drop(KEPT, level="group", errors="ignore").groupby("method").mean()
     rows = [
-        [method, *(f"{x:.1f}" if x == x else "" for x in row)]
-        + [f"{100 * fitted['aurc'][method]:.1f}" if method in fitted.index else ""]
+        [
+            method,
+            *(
+                f"{x:.1f}" if x == x else ""
+                for x in (*row, 100 * fitted["aurc"].get(method, np.nan))
+            ),
+        ]
         for method, row in by_group.sort_values(by_group.columns[0], ascending=False).iterrows()
     ]
     publish(

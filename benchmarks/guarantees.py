@@ -42,7 +42,7 @@ def split(rows: int, calibration: int, seed: int) -> list[np.ndarray]:
 def one_split(
     head: natpn.NatPNHead, pool: tuple, rows: int, seed: int, max_error: float | None
 ) -> list[float]:
-    """False alarms, coverage, whether the error budget was refused, whether broken, and the share accepted."""
+    """False alarms, coverage, whether `max_error` was refused or broken, and the share accepted."""
     (x, y), refused = pool, False
     chosen, rest = split(len(x), rows, seed)
     try:

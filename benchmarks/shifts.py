@@ -87,7 +87,8 @@ def batches(data: Path) -> str:
         ]
         alarms.append(f"{np.mean([(c != 0).float().mean() for c in codes]):.1%} with {count:,}")
     table = markdown(["CIFAR-10: batches of 100", "Drifted", *reference], rows)
-    return f"{table}\n\nBoth signals together flag {' and '.join(alarms)} calibration rows, over 100 splits at a budget of 5%."
+    flagged = f"{' and '.join(alarms)} calibration rows"
+    return f"{table}\n\nOver 100 splits at a budget of 5%, both signals together flag {flagged}."
 
 
 PARTS = {part.__name__: part for part in (decisions, batches)}

@@ -87,7 +87,8 @@ def false_alarms(data: Path) -> list[list[str]]:
             rates.append(np.mean(flagged))
         rows.append(
             [
-                f"{backbone}, {corpus}: familiarity ≤ 0.05 with 500 / 10 rows per class / each duplicated, 20 splits",
+                f"{backbone}, {corpus}: familiarity ≤ 0.05 over 20 splits, "
+                "with 500 / 10 rows per class / the same, each duplicated",
                 percent(*rates),
             ]
         )

@@ -45,6 +45,8 @@ class Adapter(nn.Module, ABC):
     # How many inputs to encode together, so that batches can be formed of similar lengths.
     lookahead = 1
 
+    processor: Any
+
     def __init__(
         self,
         backbone: nn.Module,

@@ -34,7 +34,7 @@ class HeadConfig:
     backbone_learning_rate: float | None = None
 
     def __post_init__(self) -> None:
-        choices = {
+        choices: dict[str, list[Any]] = {
             "recipe": ["default", "paper"],
             "flow": list(FLOWS),
             "budget": ["calibrated", *BUDGETS],

@@ -69,7 +69,7 @@ def compare(reference: dict[str, Tensor], batch: dict[str, Tensor], level: float
     generator = torch.Generator().manual_seed(0)
     reached = torch.ones(len(blocks), dtype=torch.float64)
     for chunk in torch.arange(permutations).split(1000):
-        draws = torch.rand(len(chunk), len(pooled), generator=generator)
+        draws = torch.rand(len(chunk), len(pooled), generator=generator, dtype=pooled.dtype)
         chosen = torch.zeros_like(draws).scatter_(1, draws.topk(size, sorted=False).indices, 1.0)
         reached += (distances(chosen @ pooled) >= observed * (1 - 1e-4)).sum(0)
     corrected = (len(blocks) * reached / (permutations + 1)).clamp(max=1)

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from natpn_head.inputs.batches import raw_bytes
 
 SAMPLED_VALUES = 16
-WATCHED_TENSORS = 8
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Fingerprint:
 
     @classmethod
     def of(cls, weights: Mapping[str, Tensor]) -> Self:
-        samples, sums = [torch.zeros(SAMPLED_VALUES)], [0]
+        samples, sums = [torch.zeros(SAMPLED_VALUES, dtype=torch.float32)], [0]
         for name in sorted(weights):
             tensor = weights[name]
             if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.numel():
@@ -51,22 +50,25 @@ class Fingerprint:
         ]
 
 
-def glance(module: nn.Module) -> tuple[object, ...]:
-    """Changes with the weights. Fused optimizers skip the version counters, hence the values."""
-    versions, trainable = 0, []
-    pending: list[nn.Module | None] = [module]
-    while pending:  # several times faster than `parameters()` and `buffers()`
-        if (inner := pending.pop()) is not None:
-            pending.extend(inner._modules.values())
-            for tensor in (*inner._parameters.values(), *inner._buffers.values()):
-                if tensor is not None:
-                    versions += tensor.data_ptr() + (
-                        0 if tensor.is_inference() else tensor._version
-                    )
-                    if tensor.requires_grad and tensor.ndim == 1:
-                        trainable.append(tensor)
-    watched = trainable[:: max(1, len(trainable) // WATCHED_TENSORS)]
-    return versions, [tensor.detach()[:4].tolist() for tensor in watched]
+def glance(module: nn.Module) -> tuple[int, bytes]:
+    """Changes with the weights. Fused optimizers and `.data` skip the version counters, so each
+    tensor's first value counts too."""
+    versions, firsts = 0, []
+    for inner in all_modules(module):
+        for tensor in (*inner._parameters.values(), *inner._buffers.values()):
+            if tensor is not None and tensor.is_floating_point() and tensor.numel():
+                versions += tensor.data_ptr() + (0 if tensor.is_inference() else tensor._version)
+                firsts.append(tensor.data.as_strided((), ()))
+    firsts = [value for value in firsts if value.device == firsts[0].device]
+    return versions, bytes(raw_bytes(torch.stack(firsts))) if firsts else b""
+
+
+def all_modules(root: nn.Module) -> list[nn.Module]:
+    """Several times faster than `modules()`, which matters on every call of `predict`."""
+    found = [root]
+    for module in found:
+        found.extend(child for child in module._modules.values() if child is not None)
+    return found
 
 
 class Watch:

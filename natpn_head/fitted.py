@@ -60,7 +60,7 @@ class FittedHead(Part):
                 estimate=estimate,
                 log_evidence=log_evidence,
                 value=self.network.value(estimate, log_evidence, reading.logits),
-                shift=self.shift and self.shift(reading.statistics()),
+                shift=None if self.shift is None else self.shift(reading.statistics()),
                 mask=reading.mask,
             )
 

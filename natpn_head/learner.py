@@ -169,8 +169,7 @@ class Learner(Predictor):
 
     @torch.no_grad()
     def _guess(self, reading: Reading) -> Tensor:
-        network = self._fitted().network
-        return network.value(*network(reading.latent, reading.logits), reading.logits).cpu()
+        return self._fitted().score(reading).value
 
     def _without_seen_rows(self, sample: Sample) -> Sample:
         """Pins the rows that the backbone was trained on."""

@@ -3,8 +3,8 @@
 MAX_WIDTH = 8192
 MAX_CLASSES = 10_000
 MAX_ROWS = 20_000_000
-# Squares of larger features overflow float32.
-MAX_FEATURE = 1e15
+# Squares of larger features overflow float32, and those of smaller differences vanish.
+MAX_FEATURE, MIN_SPREAD = 1e15, 1e-15
 MAX_PIXELS = 80_000_000
 MAX_FIELD = 1_000_000
 

@@ -79,7 +79,7 @@ def _targets(head: FittedHead, labels: Tensor, reading: Reading) -> tuple[Tensor
 def _check_values(head: FittedHead, targets: Tensor) -> None:
     family = head.network.family
     if not head.labels.has_classes:
-        flat = targets.detach().double().cpu().reshape(-1, *family.shape)
+        flat = targets.detach().cpu().double().reshape(-1, *family.shape)
         replace(head.labels, per_position=False).encode(list(flat.numpy()))
         return
     most = family.classes - 1 if family.partitions_rows else 1
@@ -91,7 +91,7 @@ def _check_values(head: FittedHead, targets: Tensor) -> None:
         )
 
 
-def _at_cell_centres(masks: Tensor, grid: torch.Size) -> Tensor:
+def _at_cell_centres(masks: Tensor, grid: tuple[int, ...]) -> Tensor:
     for dim, cells in enumerate(grid, 1):
         centres = (torch.arange(cells, device=masks.device) + 0.5) * masks.shape[dim] / cells
         masks = masks.index_select(dim, centres.long())

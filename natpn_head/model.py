@@ -40,7 +40,7 @@ class NatPNModel(Learner):
         self._thaw: Thaw | None = None
         self._backbone_watch = Watch(Fingerprint.of({}))
         self._is_tuned = self._is_detached = False
-        self.register_state_dict_post_hook(_make_savable)
+        nn.Module.register_state_dict_post_hook(self, _make_savable)
         self.eval()
 
     @property

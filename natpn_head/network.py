@@ -7,6 +7,7 @@ from torch import Tensor
 
 from natpn_head.affine import Affine
 from natpn_head.density.evidence import Evidence
+from natpn_head.density.reductions import length
 from natpn_head.families import FAMILIES, Family
 from natpn_head.limits import MAX_FEATURE
 from natpn_head.part import Part
@@ -73,7 +74,7 @@ class PosteriorNetwork(Part):
         if logits is None:
             return value
         own = self.family.own_value(logits).to(value.dtype)
-        finite = logits.abs().amax(-1) < MAX_FEATURE
+        finite = length(logits.to(log_evidence.dtype)) < MAX_FEATURE
         return torch.where(finite if own.ndim == finite.ndim else finite[..., None], own, value)
 
     def _readable(self, latent: Tensor, logits: Tensor | None) -> tuple[Tensor, Any, Tensor]:
@@ -85,9 +86,9 @@ class PosteriorNetwork(Part):
             )
         dtype = self.evidence.offset.dtype
         latent = latent.to(dtype)
-        usable = (latent.abs() < MAX_FEATURE).all(-1, keepdim=True)
+        usable = length(latent, keepdim=True) < MAX_FEATURE
         if logits is not None:
             logits = logits.to(dtype)
-            usable = usable & (logits.abs() < MAX_FEATURE).all(-1, keepdim=True)
+            usable = usable & (length(logits, keepdim=True) < MAX_FEATURE)
             logits = torch.where(usable, logits, 0.0)
         return torch.where(usable, latent, 0.0), logits, usable[..., 0]

@@ -42,5 +42,5 @@ class Part(nn.Module):
                 return tensor.to(moved.device, torch.float32)
             return moved
 
-        super()._apply(at_least_float32, recurse)
+        nn.Module._apply(self, at_least_float32, recurse)
         return self

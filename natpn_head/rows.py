@@ -55,8 +55,8 @@ def mean_over_positions(values: Tensor, mask: Tensor | None) -> Tensor:
     values = values.flatten(1, -2)
     if mask is None:
         return values.mean(1)
-    real = mask.flatten(1)[..., None]
-    return torch.where(real, values, 0.0).sum(1) / real.sum(1).clamp(min=1)
+    real = mask.flatten(1).unsqueeze(-1)
+    return torch.where(real, values, 0.0).sum(1) / real.sum(1).clamp_min(1)
 
 
 @dataclass(frozen=True, kw_only=True)

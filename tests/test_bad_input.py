@@ -36,6 +36,14 @@ def test_bad_labels_are_refused_before_the_backbone_runs(task, labels, message):
     assert not calls
 
 
+@pytest.mark.parametrize("width", [8, 200])
+def test_features_too_small_for_float32_count_as_constant(width):
+    x, y = blobs(60, width)
+    with pytest.warns(UserWarning, match="constant|held out") as caught:
+        assert NatPNHead().fit(1e-30 * x, y, **QUIET).predict(1e-30 * x).probs.isfinite().all()
+    assert any("constant" in str(warning.message) for warning in caught)
+
+
 def test_a_class_with_one_row_works_and_warns():
     x, y = blobs(91, classes=4, gap=12)
     kept = (y < 3) | (torch.arange(91) == 3)

@@ -144,6 +144,19 @@ def test_fit_is_repeatable_and_leaves_the_random_state():
     first(x, labels=y).loss.backward()
 
 
+@pytest.mark.parametrize("task", TASKS)
+def test_works_where_float64_is_the_default(task):
+    x, y = task_data(task)
+    torch.set_default_dtype(torch.float64)
+    try:
+        head = fit(x[:200], y[:200], task).calibrate(x[200:], y[200:], **QUIET)
+        assert head.evaluate(x[200:] + 1e-3, y[200:], **QUIET)["coverage_90"] > 0.85
+        assert head.drift(x + 3, **QUIET).drifted
+        assert head.predict(x).log_evidence.dtype == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_every_container_gives_the_same_head(tmp_path):
     x, y = blobs(90)
     np.save(tmp_path / "x.npy", x.numpy())
@@ -155,6 +168,7 @@ def test_every_container_gives_the_same_head(tmp_path):
         (pd.DataFrame(x.numpy()), pd.Series(y)),
         (iter(x), y[:, None]),
         (dataset, None),
+        (list(zip(x, y.tolist(), strict=True)), None),
         (torch.utils.data.DataLoader(dataset, batch_size=7), None),
     ]:
         assert_same(fit(inputs, labels).predict(x), expected)

@@ -68,7 +68,7 @@ def test_records_are_strict_json(task):
     x, y = task_data(task, 100)
     p = NatPNHead(task).fit(x, y, **QUIET).predict(torch.cat([x[:2], x[:1] / 0]))
     assert json.loads(json.dumps(p.to_records(), allow_nan=False)) == p.to_records()
-    with pytest.raises(ValueError, match="use (interval|label_sets)"):
+    with pytest.raises(ValueError, match=r"use (interval|label_sets)"):
         (p.interval if p.classes else p.label_sets)(0.9)
     with pytest.raises(ValueError, match="level=90"):
         (p.label_sets if p.classes else p.interval)(90)

@@ -161,7 +161,7 @@ class HuggingFaceAdapter(HookedAdapter):
 
     def read(self, batch: Mapping[str, Any], per_position: bool, statistics: bool) -> Reading:
         side = self.plan[mode_of(per_position)].get("padding")
-        if side is None or self.mask_of(batch) is None:
+        if side is None or getattr(batch.get("attention_mask"), "ndim", 0) != 2:
             return super().read(batch, per_position, statistics)
         plainly = partial(
             HookedAdapter.read, self, per_position=per_position, statistics=statistics

@@ -64,14 +64,15 @@ def _same(padded: Reading, alone: Reading, eps: float) -> bool:
 
 def read_on_side(batch: Mapping[str, Any], side: str, read: Read) -> Reading:
     """Moves the padding to `side` first. Positions come back where the caller had them."""
-    real = batch["attention_mask"] != 0
+    mask = batch["attention_mask"]
     if torch.compiler.is_compiling():
         # An export documents right padding; other compiled code cannot branch on the mask.
         is_in_place = side == "none" or (side == "right" and torch.compiler.is_exporting())
     else:
-        is_in_place = bool((real[:, 0] if side == "right" else real).all())
+        is_in_place = all(mask.select(1, 0).tolist()) if side == "right" else bool(mask.all())
     if is_in_place or "position_ids" in batch:
         return read(batch)
+    real = mask != 0
     tokenwise = [n for n, x in batch.items() if isinstance(x, Tensor) and x.shape[:2] == real.shape]
     places = torch.arange(real.shape[1], device=real.device)
     order = (places + real.shape[1] * (real if side == "left" else ~real)).argsort(1)

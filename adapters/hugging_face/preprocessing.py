@@ -128,6 +128,8 @@ class Preprocessor:
 
     def _processor(self, modality: str, required: bool = True) -> Any:
         given = self._adapter.processor
+        if modality not in PARTS:
+            return None
         if given is not None:
             is_joint = hasattr(given, "tokenizer") and hasattr(given, "save_pretrained")
             return getattr(given, PARTS[modality], given) if is_joint else given
@@ -175,7 +177,7 @@ class Preprocessor:
         return text if isinstance(text, str) else " ".join(texts.words_of(item) or []) or None
 
     def made_up(self) -> list[Any]:
-        has_processor = self.modality in PARTS and self._processor(self.modality, False) is not None
+        has_processor = self._processor(self.modality, False) is not None
         if self.modality == "text":
             return MADE_UP_TEXTS if has_processor else [torch.arange(5, 9), torch.arange(5, 14)]
         if self.modality == "image" and has_processor:
@@ -184,7 +186,7 @@ class Preprocessor:
         return [noise[:12_000], noise] if self.modality == "audio" and has_processor else []
 
     def describe(self) -> dict[str, Any]:
-        processor = self._processor(self.modality, False) if self.modality in PARTS else None
+        processor = self._processor(self.modality, required=False)
         described = {name: self._adapter.plan.get(name) for name in ("max_length", "pad_id")}
         if hasattr(processor, "backend_tokenizer"):
             described["tokenizer"] = json.loads(processor.backend_tokenizer.to_str())
@@ -193,7 +195,7 @@ class Preprocessor:
         return {name: value for name, value in described.items() if value is not None}
 
     def save(self, folder: Path) -> bool:
-        processor = self._processor(self.modality, False) if self.modality in PARTS else None
+        processor = self._processor(self.modality, required=False)
         return sources.save_processor(processor, folder)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from natpn_adapters.hooked import Route
@@ -132,4 +133,4 @@ def as_map(tokens: Tensor, images: Tensor) -> Tensor:
     columns = rows * width // height
     if not 0 <= tokens.shape[1] - rows * columns <= MAX_PREFIX_TOKENS:
         raise ValueError(f"Cannot lay {tokens.shape[1]} tokens out as a map; pass layer=.")
-    return tokens[:, -rows * columns :].unflatten(1, (rows, columns))
+    return torch.unflatten(tokens[:, -rows * columns :], 1, (rows, columns))

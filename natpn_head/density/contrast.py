@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from natpn_head.density.latent_map import principal_axes
 from natpn_head.density.moments import group_means
+from natpn_head.density.reductions import log_sum_exp, plus_squares
 from natpn_head.part import Part
 
 
@@ -32,8 +33,9 @@ class Contrast(Part):
     def forward(self, w: Tensor) -> Tensor:
         """(..., H) to (...)."""
         products = functional.linear(w, self.weight, self.bias)
-        projections = products[..., self.classes :]
-        return products[..., : self.classes].logsumexp(-1) - (projections * projections).sum(-1)
+        sizes = [self.classes, products.shape[-1] - self.classes]
+        linear, projections = products.split_with_sizes(sizes, -1)
+        return plus_squares(log_sum_exp(linear), projections, -1)
 
     @classmethod
     def fit(cls, w: Tensor, assignment: Tensor, variances: Tensor) -> Self:

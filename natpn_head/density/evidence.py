@@ -10,6 +10,7 @@ from natpn_head.affine import Affine
 from natpn_head.density.contrast import Contrast
 from natpn_head.density.flow import Density
 from natpn_head.density.latent_map import LatentMap, directions
+from natpn_head.density.reductions import length, log_sum_exp
 from natpn_head.part import Part
 
 # The log length of an embedding is one more coordinate of its density: flat over the training
@@ -80,7 +81,7 @@ class Evidence(Part):
 
     def forward(self, latent: Tensor, logits: Tensor | None = None) -> Tensor:
         """(..., D) to (...)."""
-        return (self.terms(latent, logits) * self.weights).sum(-1) + self.offset
+        return self.terms(latent, logits) @ self.weights + self.offset
 
     def terms(self, latent: Tensor, logits: Tensor | None = None) -> Tensor:
         """(..., T), in the order of `term_names`."""
@@ -99,12 +100,11 @@ class Evidence(Part):
             logits = self.probe.forward(latent)
         if self.logit_source and logits is not None:
             # Bounded, because logits grow without limit away from the data.
-            terms.append(torch.minimum(logits.logsumexp(-1), self.logit_ceiling))
+            terms.append(torch.minimum(log_sum_exp(logits), self.logit_ceiling))
         if self.unit:
             low, high, deviation = self.length_range.unbind()
-            length = _log_length(latent)
-            beyond = (length - length.clamp(low, high)) / deviation
-            terms.append(-0.5 * beyond * beyond)
+            own = _log_length(latent)
+            terms.append(((own - own.clamp(low, high)) / deviation).square() * -0.5)
         return torch.stack(terms, -1)
 
     def match_lengths(self, latent: Tensor) -> None:
@@ -119,4 +119,4 @@ class Evidence(Part):
 
 
 def _log_length(latent: Tensor) -> Tensor:
-    return 0.5 * ((latent * latent).sum(-1) + 1e-36).log()
+    return (length(latent) + 1e-18).log()

@@ -1,5 +1,6 @@
 """The map from the backbone's features to the coordinates that the densities live in."""
 
+import contextlib
 from typing import Any, Self
 
 import torch
@@ -7,6 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from natpn_head.density.moments import Moments
+from natpn_head.density.reductions import length
+from natpn_head.limits import MIN_SPREAD
 from natpn_head.part import Part
 
 # Below this width the length of a latent is signal, and is not divided out.
@@ -22,7 +25,7 @@ def is_embedding(features: Tensor) -> bool:
     if features.shape[1] < MIN_EMBEDDING_WIDTH:
         return False
     spreads = features.amax(0) - features.amin(0)
-    varying = spreads[spreads > 0]
+    varying = spreads[spreads > MIN_SPREAD]
     return bool(len(varying) and varying.max() < MAX_EMBEDDING_IMBALANCE * varying.median())
 
 
@@ -30,12 +33,12 @@ def column_scales(features: Tensor) -> Tensor:
     """(D,) positive spreads; a constant column takes a typical one."""
     ranges = features.amax(0) - features.amin(0)
     scales = torch.maximum(features.std(0, correction=0), ranges / DEVIATIONS_PER_RANGE)
-    varying = ranges > 1e-6 * features.abs().amax(0)
+    varying = ranges > (1e-6 * features.abs().amax(0)).clamp(min=MIN_SPREAD)
     return torch.where(varying, scales, scales[varying].median() if varying.any() else 1.0)
 
 
 def directions(features: Tensor) -> Tensor:
-    return functional.normalize(features, dim=-1, eps=1e-18)
+    return features / (length(features, keepdim=True) + 1e-18)
 
 
 class LatentMap(Part):
@@ -93,8 +96,10 @@ class LatentMap(Part):
 
 def principal_axes(covariance: Tensor) -> tuple[Tensor, Tensor]:
     """Ascending eigenvalues, and eigenvectors as columns."""
-    try:
+    # Many repeated eigenvalues can defeat float32, with an error or with NaN.
+    with contextlib.suppress(RuntimeError):
         values, vectors = torch.linalg.eigh(covariance)
-    except torch.linalg.LinAlgError:  # many repeated eigenvalues can defeat float32
-        values, vectors = (x.to(covariance.dtype) for x in torch.linalg.eigh(covariance.double()))
-    return values.clamp(min=0), vectors
+        if values.isfinite().all() and vectors.isfinite().all():
+            return values.clamp(min=0), vectors
+    values, vectors = torch.linalg.eigh(covariance.double())
+    return values.clamp(min=0).to(covariance), vectors.to(covariance)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from natpn_head.density.moments import group_means
+from natpn_head.density.reductions import length, log_sum_exp, plus_squares
 from natpn_head.part import Part
 
 # Of the total variance. Tighter components would cancel in float32 when the square is expanded.
@@ -32,11 +33,13 @@ class Mixture(Part):
 
     def forward(self, z: Tensor) -> Tensor:
         """(..., H) to the (...) log density."""
-        products = functional.linear(z, self.weight, self.bias)
-        if len(self.bias) > self.components:
-            projections = products[..., self.components :].unflatten(-1, (self.components, -1))
-            products = products[..., : self.components] + (projections * projections).sum(-1)
-        return products.logsumexp(-1) - self.half_precision * (z * z).sum(-1)
+        weight, count = self.weight, self.components
+        products = functional.linear(z, weight, self.bias)
+        if weight.shape[0] > count:
+            linear, projections = products.split_with_sizes([count, weight.shape[0] - count], -1)
+            products = plus_squares(linear, torch.unflatten(projections, -1, (count, -1)))
+        radius = length(z)
+        return torch.addcmul(log_sum_exp(products), self.half_precision * radius, radius, value=-1)
 
     def log_scale(self) -> Tensor:
         """The part of the log density that depends on σ alone, up to a constant."""

@@ -33,7 +33,7 @@ def _log_ways(r: Tensor, y: Tensor) -> Tensor:
 
 
 class BetaNegativeBinomial(CountPredictive, distributions.Distribution):
-    arg_constraints: ClassVar = dict.fromkeys(("r", "alpha", "beta"), constraints.positive)  # type: ignore[misc]
+    arg_constraints: ClassVar = dict.fromkeys(("r", "alpha", "beta"), constraints.positive)
     support = constraints.nonnegative_integer
 
     def __init__(self, r: Tensor, alpha: Tensor, beta: Tensor) -> None:

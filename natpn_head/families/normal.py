@@ -58,7 +58,7 @@ class StudentT(distributions.StudentT):
 class NormalInverseGamma(distributions.Distribution):
     """Over (mean, variance): variance ~ InverseGamma(α, β), mean ~ Normal(μ, variance/λ)."""
 
-    arg_constraints: ClassVar = {  # type: ignore[misc]
+    arg_constraints: ClassVar = {
         "mu": constraints.real,
         "lam": constraints.positive,
         "alpha": constraints.positive,

@@ -44,7 +44,7 @@ def _length(vectors: Tensor) -> Tensor:
 class NoisyAngle(distributions.Distribution):
     """A von Mises(θ, κ) whose mean θ is von Mises(loc, k)."""
 
-    arg_constraints: ClassVar = {"loc": constraints.real}  # type: ignore[misc]
+    arg_constraints: ClassVar = {"loc": constraints.real}
     support = constraints.real
 
     def __init__(self, loc: Tensor, k: Tensor, kappa: Tensor) -> None:

@@ -58,7 +58,7 @@ def _as_shown(image: Image.Image) -> Image.Image:
 
 def _eight_bits(image: Image.Image) -> Image.Image:
     """PIL's own conversion clips at 255, which turns a 16-bit picture white."""
-    pixels = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    pixels: np.ndarray = np.nan_to_num(np.asarray(image, dtype=np.float32))
     if image.mode.startswith("I;16") or pixels.max() > 255:
         pixels = pixels / 257
     elif image.mode == "F" and pixels.max() <= 1:

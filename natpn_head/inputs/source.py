@@ -51,7 +51,7 @@ class Source:
         elif hasattr(inputs, "__len__") and hasattr(inputs, "__getitem__"):
             self.rows, self.carries_labels = inputs, True
             if isinstance(inputs, list | tuple):
-                self.carries_labels = bool(inputs) and isinstance(inputs[0], Mapping)
+                self.carries_labels = bool(inputs) and _could_carry_label(inputs[0])
                 if inputs and isinstance(inputs[0], Number):
                     self.rows = _array_rows(np.asarray(inputs), is_one)
         elif isinstance(inputs, Iterator):  # it can be read only once, and some verbs read twice
@@ -164,7 +164,7 @@ def _array_rows(array: Any, is_one: IsOne) -> Any:
 
 
 def _mapping_rows(inputs: Mapping[str, Any], is_one: IsOne) -> Any:
-    first = next((v for name, v in inputs.items() if str(name).lower() not in LABEL_NAMES), [])
+    first: Any = next((v for name, v in inputs.items() if str(name).lower() not in LABEL_NAMES), [])
     if isinstance(first, list | tuple) and first and isinstance(first[0], Number):
         first = np.asarray(first)
     is_array = isinstance(first, np.ndarray | Tensor) and np.dtype(object) != first.dtype
@@ -175,6 +175,12 @@ def _mapping_rows(inputs: Mapping[str, Any], is_one: IsOne) -> Any:
         or (is_array and len(first) > 0 and not isinstance(first[0], str) and is_one(first.shape))
     )
     return [inputs] if single else _Columns(inputs)
+
+
+def _could_carry_label(item: Any) -> bool:
+    """In a plain list. Two strings could be a text and its label or a pair of texts, so not those."""
+    is_pair = isinstance(item, tuple) and len(item) == 2 and np.isscalar(item[1])
+    return isinstance(item, Mapping) or (is_pair and not np.isscalar(item[0]))
 
 
 def _split(item: Any) -> tuple[Any, Any]:

@@ -184,4 +184,4 @@ def _at_cell_centres(mask: np.ndarray, grid: Sequence[int], index: int) -> np.nd
         ((np.arange(cells) + 0.5) * pixels / cells).astype(int)
         for cells, pixels in zip(grid, mask.shape, strict=False)
     )
-    return mask[np.ix_(rows, columns)]
+    return np.asarray(mask[np.ix_(rows, columns)])

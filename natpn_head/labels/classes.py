@@ -188,6 +188,6 @@ class LabelSets(ClassLabels):
                 )
             return torch.tensor(np.asarray(values), dtype=torch.float32)
         flat, owners = self._flatten(values, where)
-        matrix = torch.zeros(len(values), len(self.classes))
+        matrix = torch.zeros(len(values), len(self.classes), dtype=torch.float32)
         matrix[owners, super()._encode(flat, lambda i: where(owners[i]))] = 1
         return matrix

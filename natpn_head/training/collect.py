@@ -117,7 +117,7 @@ def _check(table: Table, first_owner: int, earlier: Sample | None) -> None:
             f"{earlier.table.latent.shape[1]}. Use the same backbone, layer and pooling."
         )
     for values in (table.latent, table.logits):
-        if values is not None and (bad := ~(values.abs().amax(1) < limits.MAX_FEATURE)).any():
+        if values is not None and (bad := ~(values.norm(dim=1) < limits.MAX_FEATURE)).any():
             rows = (table.owners[bad] - first_owner).unique().tolist()
             raise ValueError(
                 f"The features of row{'s' * (len(rows) > 1)} {listed(rows)} are NaN, infinite or "

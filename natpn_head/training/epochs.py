@@ -176,8 +176,12 @@ class Trainer:
         )
         # The default head gets a new temperature afterwards, so overconfidence is no reason to stop.
         is_tempered = network.family.tempered and self._config.recipe == "default"
+        temperature = network.family.log_spread.exp()
         own = [
-            (network.decode(rows[0], rows[1]) if is_tempered else self._losses(*rows), rows[2])
+            (
+                network.decode(*rows[:2]) / temperature if is_tempered else self._losses(*rows),
+                rows[2],
+            )
             for chunk in chunks
             for rows in self._labelled(chunk)
         ]

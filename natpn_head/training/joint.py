@@ -1,5 +1,6 @@
 """Trains backbone and head together, then fits the density with rows that training never saw."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,6 +25,8 @@ from natpn_head.training.unfreezing import Thaw, in_eval_mode
 # Each of these two parts takes a tenth of the inputs, and no more than `MAX_PART_ROWS`.
 CALIBRATION, VALIDATION = 0, 1
 PARTS, MAX_PART_ROWS = 10, 1000
+# The starting head is sure of its own rows. At this temperature all of them still give a gradient.
+SOFTENING = 4.0
 
 
 @contextmanager
@@ -102,7 +105,10 @@ def _starting_network(
     trained_on = replace(sample, table=sample.table.take((parts < 0) | (parts > VALIDATION)))
     frozen = HeadConfig(seed=config.seed, count_family=config.count_family)
     if config.recipe == "default":
-        return fit_head(trained_on, job.labels, job.task, config).network
+        network = fit_head(trained_on, job.labels, job.task, config).network
+        if network.family.tempered and sample.table.logits is None:
+            network.family.log_spread += math.log(SOFTENING)
+        return network
     if len(families_for(job.task, config.count_family)) > 1:
         chosen = fit_head(trained_on, job.labels, job.task, frozen).network.family.name
         config = replace(config, count_family=chosen)

@@ -29,7 +29,7 @@ PAPER_FOLDS = 8
 
 @contextmanager
 def repeatable(seed: int) -> Iterator[None]:
-    """Seeded and differentiable, whatever the caller's modes, and with their random state kept."""
+    """Seeded, differentiable and float32, whatever the caller's modes, which come back after."""
     with (
         torch.random.fork_rng(devices=[]),
         torch.inference_mode(False),
@@ -37,7 +37,12 @@ def repeatable(seed: int) -> Iterator[None]:
         torch.autocast("cpu", enabled=False),
     ):
         torch.default_generator.manual_seed(seed)
-        yield
+        default = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float32)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(default)
 
 
 def new_families(task: str, labels: Labels, sample: Sample, config: HeadConfig) -> list[Family]:

@@ -7,16 +7,12 @@ from numbers import Integral
 from torch import nn
 
 from natpn_head.adapter import Adapter
+from natpn_head.fingerprint import all_modules
 
 
 @contextmanager
 def in_eval_mode(backbone: nn.Module) -> Iterator[None]:
-    training, pending = [], [backbone]
-    while pending:
-        module = pending.pop()
-        pending.extend(child for child in module._modules.values() if child is not None)
-        if module.training:
-            training.append(module)
+    training = [module for module in all_modules(backbone) if module.training]
     if training:
         backbone.eval()
     try:

@@ -2,6 +2,7 @@
 
 from natpn_head.calibration import DEFAULT_FALSE_ALARM, rows_needed
 from natpn_head.fitted import FittedHead
+from natpn_head.limits import MIN_SPREAD
 from natpn_head.notices import listed, warn
 from natpn_head.training.sample import Sample
 
@@ -13,7 +14,7 @@ def warn_of_weaknesses(head: FittedHead, sample: Sample) -> None:
             f"Only {held_out} rows could be held out, and it takes {needed} for familiarity to "
             f"reach {DEFAULT_FALSE_ALARM}: no input will be called unfamiliar. Add rows or groups."
         )
-    if (table.latent.amax(0) == table.latent.amin(0)).all():
+    if (table.latent.amax(0) - table.latent.amin(0) <= MIN_SPREAD).all():
         warn("The features are constant, so the head cannot tell inputs apart. Check the inputs.")
     if sample.classes and table.logits is None:
         single = [head.labels.classes[i] for i in (sample.totals() == 1).nonzero()[:, 0]]

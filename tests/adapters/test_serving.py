@@ -25,6 +25,10 @@ def test_concurrent_calls_get_their_own_latents():
     backbone = text_model("Bert", "ForSequenceClassification")
     model = natpn.attach(backbone, processor=tokenizer()).fit(TEXTS, LABELS, **QUIET)
     expected, together = [model.predict(text) for text in TEXTS[:16]], threading.Barrier(4)
+
+    def wait_for_the_others(*_):
+        together.wait(10)
+
     backbone.classifier.register_forward_hook(lambda *_: (together.wait(10) and None) or None)
     with ThreadPoolExecutor(4) as pool:
         for ours, truth in zip(pool.map(model.predict, TEXTS[:16]), expected, strict=True):
@@ -52,12 +56,13 @@ def test_two_heads_share_a_backbone():
     assert_same(first.predict(x), expected, 0)
 
 
-def test_changed_weights_are_an_error():
+@pytest.mark.parametrize("through_data", [False, True])
+def test_changed_weights_are_an_error(through_data):
     backbone, (x, y) = mlp(8), blobs()
     model = natpn.attach(backbone).fit(x, y, **QUIET)
     model.predict(x)
     with torch.no_grad():
-        backbone[0].weight[3, 5] += 1e-3
+        (backbone[0].weight.data if through_data else backbone[0].weight[3, 5]).add_(1e-3)
     with pytest.raises(RuntimeError, match="other weights"):
         model.predict(x)
 

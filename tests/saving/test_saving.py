@@ -61,7 +61,8 @@ def test_a_new_process_predicts_the_same_despite_a_random_pooler(tmp_path):
     model = natpn.attach(tmp_path / "base").fit(texts, labels, **QUIET)
     model.save_pretrained(tmp_path / "head")
     assert not list((tmp_path / "head").glob("backbone-*"))
-    code = "import sys, json, natpn_head; print(json.dumps(natpn_head.load(sys.argv[1]).predict(sys.argv[2:]).to_records()))"
+    code = "import sys, json, natpn_head; model = natpn_head.load(sys.argv[1])\n"
+    code += "print(json.dumps(model.predict(sys.argv[2:]).to_records()))"
     printed = subprocess.check_output([sys.executable, "-c", code, tmp_path / "head", *texts[:5]])
     assert json.loads(printed) == model.predict(texts[:5]).to_records()
     again = transformers.AutoModel.from_pretrained(tmp_path / "base")

@@ -1,0 +1,63 @@
+"""Programs are written against these names. Lines may be added to public_api.txt, never changed."""
+
+import dataclasses
+import inspect
+from pathlib import Path
+
+import typer
+from torch import nn
+
+import natpn_head as natpn
+from natpn_head.cli.app import app
+from natpn_head.drift import Drift
+from natpn_head.ensembles import Ensemble
+from natpn_head.evaluation import Evaluation
+
+# Users get these from our functions, and never build them.
+RETURNED = (natpn.NatPNModel, natpn.Prediction, Ensemble, Evaluation, Drift)
+# Of these, only what docs/code.md shows is promised.
+EXTENSION_POINTS = {"Adapter": ["accepts", "encode", "read"], "Encoded": [], "Reading": []}
+
+
+def described(name, function):
+    parameters = inspect.signature(function).parameters.values()
+    plain = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    return f"{name}{inspect.Signature(plain)}"
+
+
+def members_of(kind):
+    own = {
+        name for base in kind.__mro__ if base.__module__.startswith("natpn") for name in vars(base)
+    }
+    own |= (
+        {field.name for field in dataclasses.fields(kind)}
+        if dataclasses.is_dataclass(kind)
+        else set()
+    )
+    return sorted(
+        name
+        for name in own
+        if name[0] != "_" and (name == "forward" or not hasattr(nn.Module, name))
+    )
+
+
+def public_api():
+    for thing in [*(getattr(natpn, name) for name in natpn.__all__), *RETURNED[2:]]:
+        yield thing.__name__ if thing in RETURNED else described(thing.__name__, thing)
+        for name in (
+            EXTENSION_POINTS.get(thing.__name__, members_of(thing))
+            if inspect.isclass(thing)
+            else []
+        ):
+            member, path = getattr(thing, name, None), f"{thing.__name__}.{name}"
+            yield (
+                described(path, member)
+                if inspect.isfunction(member) or inspect.ismethod(member)
+                else path
+            )
+    for name, command in typer.main.get_command(app).commands.items():
+        yield " ".join(["natpn", name, *(parameter.opts[0] for parameter in command.params)])
+
+
+def test_the_public_names_and_signatures():
+    assert list(public_api()) == Path(__file__).with_name("public_api.txt").read_text().splitlines()
