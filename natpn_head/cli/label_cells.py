@@ -78,11 +78,9 @@ def _classes(cells: list[Cell], known: list[Any]) -> list[Any]:
     meanings |= {_spelling(label): label for label in known}
     alike = defaultdict(list)
     for label in sorted({label for label in meanings.values() if isinstance(label, str)}):
-        alike[label.casefold()].append(label)
+        alike[unicodedata.normalize("NFKC", label).casefold().rstrip(".")].append(label)
     if clashes := [labels for labels in alike.values() if len(labels) > 1]:
-        warn(
-            f"These labels differ only in letter case, and are separate classes: {listed(clashes, 3)}."
-        )
+        warn(f"These labels look alike, but are separate classes: {listed(clashes, 3)}.")
     return [meanings[spelling] for spelling in spellings]
 
 

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
@@ -18,6 +19,7 @@ DELIMITED, JSON_LINES, PARQUET = (
     (".parquet",),
 )
 IMAGE_COLUMN, FOLDER_LABEL = "path", "label"
+JSON_FIX = "Write one JSON object on each line."
 LITTER = ("thumbs.db", "desktop.ini", "__macosx")
 # Pictures that Pillow needs a plug-in for: named as unreadable, never skipped in silence.
 OTHER_PICTURES = (".heic", ".heif", ".jxl", ".avif")
@@ -56,18 +58,29 @@ class Records:
 
 
 def _json_lines(path: Path, encoding: str) -> Iterator[Record]:
+    for place, cells in _json_values(path, encoding):
+        if not isinstance(cells, dict):
+            raise ValueError(f"{place} holds a {type(cells).__name__}. {JSON_FIX}")
+        yield Record(place, cells)
+
+
+def _json_values(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
+    """One per line, or the elements of one array, which cannot be streamed."""
     with open_text(path, encoding) as file:
-        for number, line in enumerate(file, 1):
-            if not (text := line.strip().strip("\ufeff\x1a")):
-                continue
-            place, fix = f"{path}, line {number}", "Write one JSON object on each line."
-            try:
-                cells = json.loads(text, strict=False)
-            except (json.JSONDecodeError, RecursionError) as error:
-                raise ValueError(f"{place} is not valid JSON. {fix}") from error
-            if not isinstance(cells, dict):
-                raise ValueError(f"{place} holds a {type(cells).__name__}. {fix}")
-            yield Record(place, cells)
+        lines = ((number, line.strip().strip("\ufeff\x1a")) for number, line in enumerate(file, 1))
+        for index, (number, text) in enumerate(line for line in lines if line[1]):
+            if index == 0 and text.startswith("["):
+                values = _parsed(text + file.read(), str(path))
+                yield from ((f"{path}, record {n}", value) for n, value in enumerate(values, 1))
+            else:
+                yield f"{path}, line {number}", _parsed(text, f"{path}, line {number}")
+
+
+def _parsed(text: str, place: str) -> Any:
+    try:
+        return json.loads(text, strict=False)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"{place} is not valid JSON. {JSON_FIX}") from error
 
 
 def _parquet(path: Path) -> Iterator[Record]:

@@ -31,8 +31,8 @@ def model_card(description: dict[str, Any]) -> str:
         "```python\nimport natpn_head as natpn\n\nmodel = natpn.load(path)\n"
         "print(model.predict(inputs))\n```",
         "The `memory-*.safetensors` file holds latents and labels of training rows, from which the "
-        "rows can be partly recovered. Delete it before sharing: only `update`, `remove_labels` "
-        "and `evaluate` need it.",
+        "rows can be partly recovered. Only `update`, `remove_labels` and `evaluate` need it, so "
+        "it may be deleted before sharing. The head's kernel density holds such latents too.",
     ]
     if classes := head["labels"]["classes"]:
         # JSON on one indented line is a code block whatever the labels hold.

@@ -29,7 +29,7 @@ def test_concurrent_calls_get_their_own_latents():
     def wait_for_the_others(*_):
         together.wait(10)
 
-    backbone.classifier.register_forward_hook(lambda *_: (together.wait(10) and None) or None)
+    backbone.classifier.register_forward_hook(wait_for_the_others)
     with ThreadPoolExecutor(4) as pool:
         for ours, truth in zip(pool.map(model.predict, TEXTS[:16]), expected, strict=True):
             assert_same(ours, truth, 0)

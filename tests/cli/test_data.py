@@ -47,6 +47,7 @@ def test_titles_blank_rows_and_spaces(contents, tmp_path):
 def test_other_formats(tmp_path):
     lines = "\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in TABLE.to_dict("records"))
     assert read(tmp_path, lines.encode("utf-16"), "data.JSONL") == (TEXTS, LABELS)
+    assert read(tmp_path, TABLE.to_json(orient="records", indent=1), "data.json") == (TEXTS, LABELS)
     assert read(tmp_path, TABLE.to_parquet(), "data.parquet") == (TEXTS, LABELS)
     assert read(tmp_path, 'text\tlabel\n"So" he said\ta\n', "data.tsv") == (['"So" he said'], ["a"])
     assert read(tmp_path, "q,kind\none,a\n", text_column="Q", label_column="kind") == (
@@ -101,6 +102,11 @@ def test_labels_mean_what_they_say(cells, task, known, expected, tmp_path):
 def test_an_unclear_file_names_the_cause(contents, task, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, contents, task=task)
+
+
+def test_labels_that_look_alike_get_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match=r"'Food', 'food', 'food\.'"):
+        read(tmp_path, "text,label\na,food\nb,Food\nc,food.\n")
 
 
 def test_a_folder_of_images(tmp_path):
