@@ -26,11 +26,15 @@ _listening = _Listening()
 
 
 def first_tensor(value: Any) -> Tensor | None:
+    if isinstance(value, Tensor):
+        return value
     if isinstance(value, Mapping):
         value = list(value.values())
-    if isinstance(value, list | tuple):
-        return next((x for x in map(first_tensor, value) if x is not None), None)
-    return value if isinstance(value, Tensor) else None
+    # A tuple of types, as older versions of `torch.compile` cannot follow a union.
+    for inner in value if isinstance(value, (list, tuple)) else ():
+        if (found := first_tensor(inner)) is not None:
+            return found
+    return None
 
 
 def _record(

@@ -31,7 +31,7 @@ QUIET = {"progress": False}
 
 
 def fit(
-    x: np.ndarray, y: np.ndarray, task: str, seed: int, batch_size: int = 128, **settings: object
+    x: np.ndarray, y: np.ndarray, task: str, seed: int, batch_size: int = 256, **settings: object
 ) -> natpn.NatPNModel:
     torch.manual_seed(seed)
     mlp = nn.Sequential(
@@ -43,10 +43,10 @@ def fit(
         nn.LeakyReLU(),
     )
     defaults = {
-        "epochs": 100,
-        "patience": 50,
-        "learning_rate": 5e-3,
-        "backbone_learning_rate": 5e-3,
+        "epochs": 250,
+        "patience": 100,
+        "learning_rate": 3e-4,
+        "backbone_learning_rate": 1e-2,
     }
     config = natpn.HeadConfig.paper(seed=seed, count_family="poisson", **(defaults | settings))
     return natpn.attach(mlp, task, config=config).fit(
@@ -96,8 +96,8 @@ def table(data: Path) -> str:
                 [f"Bike Sharing, {name}, {note} month", ours[0], stated[0], ours[1], stated[1]]
             )
     for name, target, stated, settings in (
-        ("concrete", "strength", "5.83", {"batch_size": 64}),
-        ("kin8nm", "y", "0.08", {"epochs": 60}),
+        ("concrete", "strength", "5.83", {"batch_size": 128}),
+        ("kin8nm", "y", "0.08", {"epochs": 100}),
     ):
         rows_of = read_corpus(data, name).drop(columns="split")
         (ours,) = experiment(

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from corpora import inputs_of, known_classes, read_corpus
+from corpora import known_classes, read_corpus
 from features import MINILM, SST2, features
 from peers import standardiser, tuned_probe
 from tables import arguments, markdown, publish
@@ -36,69 +36,55 @@ def clinc(data: Path) -> list[list[str]]:
 
 
 def cifar(data: Path) -> list[list[str]]:
-    table = read_corpus(data, "cifar10")
-    train, test = table[table["split"] == "train"], table[table["split"] == "test"]
-    model = natpn.attach("timm/resnet18.a1_in1k").fit(inputs_of(train), train["label"], **QUIET)
-    rows = []
+    table, x = read_corpus(data, "cifar10"), torch.tensor(features(data, "resnet18", "cifar10"))
+    y, train = (
+        torch.tensor(table["label"].factorize()[0]),
+        torch.tensor(list(table["split"] == "train")),
+    )
+    head, rows = natpn.NatPNHead().fit(x[train], y[train], **QUIET), []
     for name in ("cifar100", "svhn"):
-        found = model.evaluate(
-            inputs_of(test), test["label"], inputs_of(read_corpus(data, name)), **QUIET
-        )
+        found = head.evaluate(x[~train], y[~train], features(data, "resnet18", name), **QUIET)
         scores = [found[f"auroc{peer}"] for peer in ("", "_max_softmax", "_mahalanobis", "_knn")]
         rows.append(
-            [
-                f"ResNet-18, CIFAR-10 against {name}: AUROC of ours / max softmax / Mahalanobis++ / kNN",
-                percent(*scores),
-            ]
+            [f"AUROC against {name}: ours / max softmax / Mahalanobis++ / kNN", percent(*scores)]
         )
-    x, y = (
-        torch.tensor(features(data, "resnet18", "cifar10")),
-        torch.tensor(table["label"].factorize()[0]),
-    )
-    x = standardiser(x[train.index.tolist()])(x)
-    probe, _ = tuned_probe(x[train.index.tolist()], y[train.index.tolist()])
-    theirs = (probe(x).argmax(1) == y)[test.index.tolist()].float().mean()
-    return [
-        [
-            "ResNet-18, CIFAR-10: accuracy of ours / a tuned logistic regression",
-            percent(found["accuracy"], theirs),
-        ],
-        *rows,
-    ]
+    x = standardiser(x[train])(x)
+    theirs = (tuned_probe(x[train], y[train])[0](x).argmax(1) == y)[~train].float().mean()
+    what = "ResNet-18, CIFAR-10: accuracy of ours / of a tuned logistic regression"
+    return [[what, percent(found["accuracy"], theirs)], *rows]
 
 
 def false_alarms(data: Path) -> list[list[str]]:
+    x, labels = features(data, "resnet18", "cifar10"), read_corpus(data, "cifar10")["label"]
     rows = []
-    for backbone, corpus in (("resnet18", "cifar10"), ("minilm", "ag_news")):
-        x, labels, rates = features(data, backbone, corpus), read_corpus(data, corpus)["label"], []
-        for per_class, copies in ((500, 1), (10, 1), (500, 2), (10, 2)):
-            flagged = []
-            for seed in range(20):
-                shuffled = labels.sample(frac=1, random_state=seed)
-                is_train = shuffled.groupby(shuffled).cumcount() < per_class
-                train, test = (
-                    np.tile(shuffled.index[is_train], copies),
-                    shuffled.index[~is_train][:2000],
-                )
-                head = natpn.NatPNHead(config=natpn.HeadConfig(seed=seed)).fit(
-                    x[train], labels[train], **QUIET
-                )
-                flagged.append((head.predict(x[test], **QUIET).familiarity <= 0.05).float().mean())
-            rates.append(np.mean(flagged))
-        rows.append(
-            [
-                f"{backbone}, {corpus}: familiarity ≤ 0.05 over 20 splits, "
-                "with 500 / 10 rows per class / the same, each duplicated",
-                percent(*rates),
-            ]
+    for per_class in (500, 10):
+        flagged = np.zeros((20, 2))
+        for seed, copies in np.ndindex(flagged.shape):
+            shuffled = labels.sample(frac=1, random_state=seed)
+            is_train = shuffled.groupby(shuffled).cumcount() < per_class
+            train, test = (
+                np.tile(shuffled.index[is_train], 1 + copies),
+                shuffled.index[~is_train][:2000],
+            )
+            head = natpn.NatPNHead(config=natpn.HeadConfig(seed=seed)).fit(
+                x[train], labels[train], **QUIET
+            )
+            flagged[seed, copies] = (
+                (head.predict(x[test], **QUIET).familiarity <= 0.05).float().mean()
+            )
+        what = (
+            f"CIFAR-10, {per_class} per class, 20 splits: familiarity ≤ 0.05 / with every row twice"
         )
+        rows.append([what, percent(*flagged.mean(0))])
     return rows
 
 
 def kept(data: Path) -> list[list[str]]:
     reviews, news = (read_corpus(data, name) for name in ("sst2", "ag_news"))
     train, test = (reviews[reviews["split"] == name] for name in ("train", "test"))
-    model = natpn.attach(SST2, keep_classifier=True).fit(train["text"], **QUIET)
+    model = natpn.attach(SST2, keep_classifier=True).fit(
+        train["text"].sample(3000, random_state=0), **QUIET
+    )
     found = model.evaluate(
         test["text"], test["label"], news[news["split"] == "test"]["text"][:1000], **QUIET
     )
@@ -106,7 +92,10 @@ def kept(data: Path) -> list[list[str]]:
     values = model.predict(test["text"], **QUIET).value
     changed = sum(ours != theirs["label"] for ours, theirs in zip(values, own, strict=True))
     return [
-        ["SST-2 DistilBERT, kept: predicted labels that change", f"{changed} of {len(test)}"],
+        [
+            "SST-2 DistilBERT, kept, on 3,000 unlabelled rows: predicted labels that change",
+            f"{changed} of {len(test)}",
+        ],
         [
             "The same against ag_news: AUROC of ours / its max softmax",
             percent(found["auroc"], found["auroc_max_softmax"]),

@@ -96,12 +96,12 @@ def test_rows_from_fit_warn_and_update_voids_the_guarantees():
 
 
 def test_drift_keeps_its_level_and_sees_what_no_row_shows():
-    x, y = blobs(6000)
+    x, y = blobs(19_300)
     head = NatPNHead().fit(x[:300], y[:300], **QUIET)
     results = []
-    for rows in torch.randperm(5700).view(-1, 190) + 300:
+    for rows in torch.randperm(19_000).view(-1, 190) + 300:
         results.append(head.calibrate(x[rows[:140]], **QUIET).drift(x[rows[140:]], **QUIET))
-    assert sum(result.drifted for result in results) <= 4
+    assert sum(result.drifted for result in results) <= stats.binom.ppf(0.99, 100, 0.05)
     one_class = x[300::3][:50]
     moved = head.drift(one_class, **QUIET)
     assert share(head.predict(one_class), "accept") > 0.8

@@ -12,6 +12,7 @@ from samples import (
     QUIET,
     TASKS,
     mlp,
+    needs_recent_exporter,
     pictures,
     sentences,
     task_data,
@@ -64,6 +65,7 @@ def test_a_head_exports_for_every_family(task, config, shift, tmp_path):
         assert_agrees(tmp_path / "head.onnx", {"features": rows}, head.predict(rows))
 
 
+@needs_recent_exporter
 def test_a_text_model_takes_any_batch_and_length(tmp_path):
     (texts, labels), fresh = sentences(150), sentences(200, seed=1)
     model = natpn.attach(text_model(hidden_size=128), processor=tokenizer()).fit(
@@ -74,7 +76,7 @@ def test_a_text_model_takes_any_batch_and_length(tmp_path):
     for batch in (queries, queries[:1]):
         assert_agrees(
             tmp_path / "text.onnx",
-            tokenizer()(batch, padding=True, return_tensors="pt"),
+            tokenizer()(batch, padding=True, padding_side="left", return_tensors="pt"),
             model.predict(batch),
         )
     assert [row["value"] for row in served(tmp_path / "text.onnx", texts[:3])] == labels[:3]

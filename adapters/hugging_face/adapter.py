@@ -74,7 +74,7 @@ class HuggingFaceAdapter(HookedAdapter):
         unpadded = any(
             isinstance(r, dict) and r.get("padding") == "none" for r in self.plan.values()
         )
-        return {**self._inputs.describe(), "padding": "none" if unpadded else "right"}
+        return {**self._inputs.describe(), "padding": "none" if unpadded else "any"}
 
     def free_dimensions(self, name: str, tensor: Tensor) -> list[int]:
         is_fixed = "input_features" in self._inputs.argument_names or self.takes_images()

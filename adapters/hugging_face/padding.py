@@ -66,8 +66,7 @@ def read_on_side(batch: Mapping[str, Any], side: str, read: Read) -> Reading:
     """Moves the padding to `side` first. Positions come back where the caller had them."""
     mask = batch["attention_mask"]
     if torch.compiler.is_compiling():
-        # An export documents right padding; other compiled code cannot branch on the mask.
-        is_in_place = side == "none" or (side == "right" and torch.compiler.is_exporting())
+        is_in_place = side == "none"  # a graph cannot branch on the mask
     else:
         is_in_place = all(mask.select(1, 0).tolist()) if side == "right" else bool(mask.all())
     if is_in_place or "position_ids" in batch:
@@ -75,7 +74,7 @@ def read_on_side(batch: Mapping[str, Any], side: str, read: Read) -> Reading:
     real = mask != 0
     tokenwise = [n for n, x in batch.items() if isinstance(x, Tensor) and x.shape[:2] == real.shape]
     places = torch.arange(real.shape[1], device=real.device)
-    order = (places + real.shape[1] * (real if side == "left" else ~real)).argsort(1)
+    order = torch.where(real if side == "left" else ~real, places + 2**30, places).argsort(1)
     rows = torch.arange(real.shape[0], device=real.device)[:, None]
     moved = {**batch, **{name: batch[name][rows, order] for name in tokenwise}}
     if side == "none":

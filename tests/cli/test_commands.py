@@ -8,7 +8,7 @@ import sys
 import pandas as pd
 import pytest
 import timm
-from samples import pictures, sentences, text_model, tokenizer, vision_model
+from samples import needs_recent_exporter, pictures, sentences, text_model, tokenizer, vision_model
 
 import natpn_head as natpn
 from natpn_head.cli import main
@@ -40,6 +40,7 @@ def home(tmp_path_factory):
     return folder
 
 
+@needs_recent_exporter
 def test_from_a_table_to_a_report_and_a_graph(home, tmp_path, capsys):
     head, topics = (
         shutil.copytree(home / "head", tmp_path / "head"),

@@ -22,6 +22,7 @@ def test_a_released_head_predicts_as_it_did_and_can_learn(fixture):
     expected, model = json.loads(fixture.read_text()), natpn.load(fixture.with_suffix(""))
     p = model.predict(expected["inputs"])
     for ours, theirs in zip(p.to_records(), expected["records"], strict=True):
+        assert ours["decision"] == theirs.pop("decision")
         if p.classes:
             assert ours.pop("value") == theirs.pop("value")
         assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=2e-3, abs=2e-3)
