@@ -27,6 +27,7 @@ BIKE_COLUMNS = [
     "hum",
     "windspeed",
 ]
+TOY = {"epochs": 150, "batch_size": 128, "learning_rate": 3e-3, "backbone_learning_rate": 3e-3}
 QUIET = {"progress": False}
 
 
@@ -116,7 +117,7 @@ def picture(path: Path) -> None:
     points, labels = make_moons(800, noise=0.15, random_state=0)
     axis = np.linspace(-3, 4, 120)
     grid = np.stack(np.meshgrid(axis, axis - 0.25), -1)
-    p = fit(points, labels, "classification", 0, latent_dim=4).predict(
+    p = fit(points, labels, "classification", 0, **TOY).predict(
         grid.reshape(-1, 2), batch_size=4096, **QUIET
     )
     for axes, title, values in (
@@ -131,7 +132,7 @@ def picture(path: Path) -> None:
     random = np.random.default_rng(0)
     x = random.uniform(1.5, 4, 800) * random.choice([-1, 1], 800)
     y, line = np.sin(1.5 * x) + random.normal(0, 0.15 + 0.1 * (x > 0)), np.linspace(-7, 7, 400)
-    p = fit(x[:, None], y, "regression", 0, latent_dim=4).predict(line[:, None], **QUIET)
+    p = fit(x[:, None], y, "regression", 0, **TOY).predict(line[:, None], **QUIET)
     right.fill_between(line, *p.interval(0.9), color="#2563a8", alpha=0.25, linewidth=0)
     right.scatter(x, y, 2, "#d9731a")
     right.plot(line, p.value, color="#2563a8")

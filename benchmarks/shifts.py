@@ -32,7 +32,7 @@ def scored(data: Path, corpus: str) -> tuple[natpn.NatPNModel, dict[str, Scores]
     table = read_corpus(data, corpus).sample(frac=1, random_state=0)
     train, test = (table[table["split"] == name] for name in ("train", "test"))
     model = natpn.attach("timm/resnet18.a1_in1k").fit(
-        inputs_of(train[:2000]), train["label"][:2000], **QUIET
+        inputs_of(train[:1000]), train["label"][:1000], **QUIET
     )
     scores = {}
     for name, shift in SHIFTS.items():
