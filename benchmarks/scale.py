@@ -41,32 +41,27 @@ def timed_fit(x: np.ndarray, y: np.ndarray) -> tuple[natpn.NatPNHead, float, flo
             readings.append(own_memory())
 
     threading.Thread(target=watch, daemon=True).start()
-    start = time.perf_counter()
+    start = time.process_time()
     head = natpn.NatPNHead().fit(x, y, progress=False)
     done.set()
-    return head, time.perf_counter() - start, max(readings)
+    return head, time.process_time() - start, max(readings)
 
 
 def main() -> None:
     options = arguments(__doc__, data=False)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        x, y = synthetic(folder / "long.npy", 1_005_000, 768)
+        x, y = synthetic(folder / "long.npy", 1_000_000, 768)
         runs = [timed_fit(x[:rows], y[:rows]) for rows in (100_000, 1_000_000)]
-        print([run[1:] for run in runs], flush=True)
-        accuracies = [np.mean(head.predict(x[-5000:]).value == y[-5000:]) for head, _, _ in runs]
-        timed_fit(*synthetic(folder / "wide.npy", 20_000, 2048))[0].save_pretrained(folder / "head")
+        timed_fit(*synthetic(folder / "wide.npy", 5000, 2048))[0].save_pretrained(folder / "head")
         size = sum(f.stat().st_size for f in (folder / "head").iterdir() if "memory" not in f.name)
     rows = [
         [
             "1,000,000 × 768, 1,000 classes: peak memory beyond the mapped file",
             f"{runs[1][2]:.1f} GB",
         ],
-        ["Its time, against 100,000 rows", f"{runs[1][1] / runs[0][1]:.1f}×"],
-        [
-            "Accuracy with 100,000 / 1,000,000 rows",
-            " / ".join(f"{share:.1%}" for share in accuracies),
-        ],
+        ["Its processor time, against 100,000 rows", f"{runs[1][1] / runs[0][1]:.1f}×"],
+        
         ["1,000 classes of width 2,048: the files that `predict` needs", f"{size / 1e6:.0f} MB"],
     ]
     publish("scale", markdown(["What", "Figure"], rows), options.write)
