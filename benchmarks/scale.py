@@ -61,7 +61,6 @@ def main() -> None:
             f"{runs[1][2]:.1f} GB",
         ],
         ["Its processor time, against 100,000 rows", f"{runs[1][1] / runs[0][1]:.1f}×"],
-        
         ["1,000 classes of width 2,048: the files that `predict` needs", f"{size / 1e6:.0f} MB"],
     ]
     publish("scale", markdown(["What", "Figure"], rows), options.write)

@@ -20,6 +20,7 @@ from samples import (
     tokenizer,
     weights_of,
 )
+from scipy import stats
 
 import natpn_head as natpn
 from natpn_head import HeadConfig
@@ -44,7 +45,8 @@ def test_training_the_backbone_beats_freezing_it(task, config):
     )
     joint = model.evaluate(x[1000:], y[1000:], **QUIET)
     assert joint["log_loss"] < frozen["log_loss"] - 0.1
-    assert joint["false_alarms"] < 0.13
+    # The threshold is the second lowest of as few as 50 held-out rows.
+    assert joint["false_alarms"] < stats.beta(2, 49).ppf(0.999)
     assert joint["coverage_90"] > 0.8
 
 
