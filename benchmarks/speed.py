@@ -36,8 +36,8 @@ def measure(
     train, test = (
         table[table["split"] == split].sample(frac=1, random_state=0) for split in ("train", "test")
     )
-    train = train if "text" in table else train[:1500]
-    inputs, queries = inputs_of(train), inputs_of(test[: 2000 if "text" in table else 160])
+    train = train if "text" in table else train[:640]
+    inputs, queries = inputs_of(train), inputs_of(test[: 2000 if "text" in table else 96])
 
     def plain_loop(items: list[Any]) -> torch.Tensor:
         return torch.cat(
@@ -52,7 +52,7 @@ def measure(
     )
     # The same weights on both sides from here on, lest their place in memory count.
     added = []
-    for size, repeats in ((32, 60 if "text" in table else 12), (1, 300)):
+    for size, repeats in ((32, 60 if "text" in table else 8), (1, 300 if "text" in table else 100)):
         batch = prepare(queries[:size])
         added.append(
             ratio(lambda b=batch: model(b), lambda b=batch: pooled(wrapped, b), repeats) - 1
@@ -64,7 +64,7 @@ def measure(
         return model._head.shift(adapter.read(batch, False, True).statistics())
 
     shift = (
-        ratio(with_signal, lambda: adapter.read(batch, False, False), 60 if "text" in table else 16)
+        ratio(with_signal, lambda: adapter.read(batch, False, False), 60 if "text" in table else 10)
         - 1
     )
     return [name, *(f"{share:+.1%}" for share in (*added, shift)), f"{predict:.2f}×", f"{fit:.2f}×"]
