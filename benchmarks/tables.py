@@ -34,4 +34,4 @@ def publish(name: str, text: str, write: bool) -> None:
     marked = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
     for page in DOCS.glob("*.md") if write else ():
         if marked.search(before := page.read_text("utf-8")):
-            page.write_text(marked.sub(lambda _: f"{text}\n", before), "utf-8")
+            page.write_text(marked.sub(lambda _: f"{text}\n", before, count=1), "utf-8")
