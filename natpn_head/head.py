@@ -58,7 +58,7 @@ class NatPNHead(Learner):
     def _placement(self) -> tuple[torch.device, torch.dtype]:
         return self._anchor.device, torch.promote_types(self._anchor.dtype, torch.float32)
 
-    def _new_labels(self, source: Source, rows: list[Any] | None, run: Pass) -> Labels:
+    def _new_labels(self, source: Source, rows: list[Any] | None) -> Labels:
         first = next(iter(source))[0]
         rank = first.ndim if isinstance(first, Tensor) else np.ndim(first)
         return self._label_kind(per_position=rank > 1)

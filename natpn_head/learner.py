@@ -59,7 +59,7 @@ class Learner(Predictor):
     def _placement(self) -> tuple[torch.device, torch.dtype]: ...
 
     @abstractmethod
-    def _new_labels(self, source: Source, rows: list[Any] | None, run: Pass) -> Labels:
+    def _new_labels(self, source: Source, rows: list[Any] | None) -> Labels:
         """The labels that a fit from scratch starts from."""
 
     @abstractmethod
@@ -153,7 +153,7 @@ class Learner(Predictor):
         if not source.count():
             raise ValueError("refresh needs inputs, and there are none.")
         run = self._fitting_pass(Pass(batch_size, progress, keyed=True), source, head.labels)
-        grouped = None if groups is None else group_keys(source.per_input(groups, "groups"))
+        grouped = group_keys(source, groups)
         job = Job(self.task, source, head.labels, self._check_labels(source, labels), run, grouped)
         sample = self._without_seen_rows(
             collect(job, self._batches(source, run), guess=self._guess)
@@ -194,8 +194,8 @@ class Learner(Predictor):
                 "The labels are missing. Pass one for each input; only a frozen model attached "
                 "with keep_classifier=True can do without."
             )
-        grouped = None if groups is None else group_keys(source.per_input(groups, "groups"))
-        learned = known or self._new_labels(source, rows, run)
+        grouped = group_keys(source, groups)
+        learned = known or self._new_labels(source, rows)
         learned = learned if rows is None else learned.learn(rows)
         learned.check_fittable()
         limits.check_classes(len(learned.classes))

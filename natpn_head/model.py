@@ -181,7 +181,7 @@ class NatPNModel(Learner):
         device, dtype = self._adapter.placement()
         return device, torch.promote_types(dtype, torch.float32)
 
-    def _new_labels(self, source: Source, rows: list[Any] | None, run: Pass) -> Labels:
+    def _new_labels(self, source: Source, rows: list[Any] | None) -> Labels:
         adapter, labels = self._adapter, self._label_kind()
         per_position = adapter.pooling == "none"
         if adapter.pooling is None:

@@ -41,7 +41,10 @@ class Job:
         return families_for(self.task)[0](self.labels.shape, len(self.labels.classes))
 
 
-def group_keys(groups: list[Any]) -> Tensor:
+def group_keys(source: Source, given: Any) -> Tensor | None:
+    if given is None:
+        return None
+    groups = source.per_input(given, "groups")
     for index, group in enumerate(groups):
         if is_missing(group):
             raise ValueError(f"The group of row {index} is missing. Give it a value of its own.")
