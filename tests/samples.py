@@ -136,3 +136,21 @@ def count_calls(module):
         lambda _, __, out: calls.append(len(out if torch.is_tensor(out) else out[0]))
     )
     return calls
+
+
+def answers_of(model, examples):
+    """Every number that a model gives on inputs like the examples, and on strange ones."""
+    if isinstance(examples[0], str):
+        inputs = sentences(24, tuple(TOPICS), seed=5)[0] + ["tea", "moon " * 30]
+    else:
+        known = torch.tensor(examples).repeat_interleave(10, 0)
+        noise = torch.from_numpy(np.random.default_rng(5).normal(size=known.shape)).float()
+        inputs = known + (noise.movedim(0, -1) * torch.logspace(-1, 1, 10).repeat(3)).movedim(-1, 0)
+    p = model.predict(inputs)
+    names = ["log_evidence", "familiarity", "aleatoric", "epistemic"]
+    found = {name: getattr(p, name) for name in names + ["probs", "confidence"] * bool(p.classes)}
+    if not p.classes:
+        found |= {"value": p.value, "interval": torch.stack(p.interval(0.8))}
+    said = repr([list(p.decision), *([list(p.value), p.label_sets(0.8)] if p.classes else [])])
+    found["words"] = torch.tensor(list(said.encode()), dtype=torch.uint8)
+    return {name: values.contiguous() for name, values in found.items()}

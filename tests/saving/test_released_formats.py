@@ -5,19 +5,37 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file
+from samples import QUIET, TASKS, answers_of, sentences, text_model, tokenizer
 
 import natpn_head as natpn
 
-FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").glob("format-*/*.json"))
+ROOT = Path(__file__).parents[1] / "fixtures"
+FIXTURES = sorted(ROOT.glob("format-*/*.json"))
+every_fixture = pytest.mark.parametrize(
+    "fixture", FIXTURES, ids=lambda path: f"{path.parent.name}-{path.stem}"
+)
 
 
 def test_every_task_has_a_fixture():
-    assert {"classification", "multilabel", "regression", "count", "angle"} < {
-        f.stem for f in FIXTURES
-    }
+    assert set(TASKS) < {fixture.stem for fixture in FIXTURES}
 
 
-@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: f"{path.parent.name}-{path.stem}")
+@every_fixture
+def test_a_released_head_gives_its_recorded_answers_also_once_saved_again(fixture, tmp_path):
+    inputs, model = json.loads(fixture.read_text())["inputs"], natpn.load(fixture.with_suffix(""))
+    recorded = load_file(fixture.with_suffix(".answers.safetensors"))
+    found = answers_of(model, inputs)
+    # Processors round sums differently, and a log density is a difference of large ones.
+    for name in {"log_evidence", "epistemic", "aleatoric"}:
+        torch.testing.assert_close(found[name], recorded.pop(name), rtol=1e-4, atol=1e-3)
+    torch.testing.assert_close({n: found[n] for n in recorded}, recorded, rtol=1e-5, atol=1e-5)
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(answers_of(natpn.load(tmp_path), inputs), found, rtol=0, atol=0)
+
+
+@every_fixture
 def test_a_released_head_predicts_as_it_did_and_can_learn(fixture):
     expected, model = json.loads(fixture.read_text()), natpn.load(fixture.with_suffix(""))
     p = model.predict(expected["inputs"])
@@ -25,14 +43,29 @@ def test_a_released_head_predicts_as_it_did_and_can_learn(fixture):
         assert ours["decision"] == theirs.pop("decision")
         if p.classes:
             assert ours.pop("value") == theirs.pop("value")
-        assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=2e-3, abs=2e-3)
+        for name, value in theirs.items():
+            assert ours[name] == pytest.approx(value, rel=2e-3, abs=2e-3)
     if p.classes:
         assert p.label_sets(0.8) == expected["bounds"]
     else:
         np.testing.assert_allclose(
             np.stack(p.interval(0.8)), expected["bounds"], rtol=1e-3, atol=1e-3
         )
-    if fixture.stem != "ensemble":
+    if fixture.stem not in ("ensemble", "positions"):
         assert 0 < model.drift(expected["inputs"]).p_value <= 1
-        model.update(expected["inputs"], expected["labels"], progress=False)
+    if fixture.stem != "ensemble":
+        model.update(expected["inputs"], expected["labels"], **QUIET)
         assert model.predict(expected["inputs"]).to_records() != p.to_records()
+
+
+@pytest.mark.parametrize("fitted_again", [False, True])
+def test_a_released_state_dict_loads(fitted_again):
+    model = natpn.load(ROOT / "format-1" / "text")
+    if fitted_again:
+        backbone = text_model(hidden_size=8, num_hidden_layers=1)
+        model = natpn.attach(backbone, processor=tokenizer()).fit(*sentences(60), **QUIET)
+    saved = load_file(ROOT / "format-1" / "state-dict.safetensors")
+    model.unfreeze().load_state_dict(saved)
+    for name, parameter in model.named_parameters():
+        assert not parameter.requires_grad or torch.equal(parameter, saved[name])
+    assert len(model.refresh(*sentences(60, seed=1), **QUIET).predict("tea")) == 1
