@@ -19,7 +19,7 @@ from natpn_adapters.pooling import POOLINGS, mask_for, pool
 from natpn_adapters.taps import Taps
 from natpn_adapters.tracing import PROBE_ROWS, Trace, agree
 from natpn_head.adapter import Adapter, Encoded
-from natpn_head.rows import Reading
+from natpn_head.data.rows import Reading
 
 Route = dict[str, Any]
 # Classes of repeated modules that hold this share of the best one's weights are also candidates.

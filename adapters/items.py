@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from natpn_head.inputs.images import is_encoded_image, open_image
+from natpn_head.data.images import is_encoded_image, open_image
 
 
 def column_of(item: Any, names: Iterable[str]) -> Any:

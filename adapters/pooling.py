@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from natpn_head.rows import mean_over_positions
+from natpn_head.data.rows import mean_over_positions
 
 
 def _ranks(features: Tensor, mask: Tensor | None) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from natpn_head.rows import mean_over_positions
+from natpn_head.data.rows import mean_over_positions
 
 EARLY_CHANNELS = 64
 # Odd, so that a pattern of period two, as JPEG and upsampling leave, is not sampled in one phase.

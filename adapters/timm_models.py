@@ -14,7 +14,7 @@ from natpn_adapters.hooked import Route, comes_from, unwrapped
 from natpn_adapters.modules import ModuleAdapter
 from natpn_adapters.taps import first_tensor
 from natpn_adapters.tracing import Trace, agree
-from natpn_head.training.unfreezing import in_eval_mode
+from natpn_head.encoding.unfreezing import in_eval_mode
 
 WEIGHTS = "model.safetensors"
 # Where our own `open` and `rebuild` note the folder that a model's weights came from.

@@ -9,10 +9,9 @@ from PIL import Image, ImageFilter
 from tables import arguments, markdown, publish
 
 import natpn_head as natpn
-from natpn_head import drift
-from natpn_head.calibration import Calibration
-from natpn_head.inputs.batches import Pass
-from natpn_head.rows import Scores
+from natpn_head.calibration import Calibration, drift
+from natpn_head.data.rows import Scores
+from natpn_head.encoding.batches import Pass
 
 QUIET, RANDOM = {"progress": False}, np.random.default_rng(0)
 BATCHES = 100
@@ -34,16 +33,16 @@ def scored(data: Path, corpus: str) -> tuple[natpn.NatPNModel, dict[str, Scores]
     model = natpn.attach("timm/resnet18.a1_in1k").fit(
         inputs_of(train[:1000]), train["label"][:1000], **QUIET
     )
-    scores = {}
+    scores, scorer = {}, model._scorer()
     for name, shift in SHIFTS.items():
         images = [shift(image) for image in inputs_of(test if name == "clean" else test[:400])]
-        scores[name] = model._score(model._source(images), Pass(32, False, keyed=True))
+        scores[name] = scorer.score(scorer.source(images), Pass(32, False, keyed=True))
     return model, scores
 
 
 def decisions(data: Path) -> str:
     model, scores = scored(data, "eurosat")
-    family, rows = model._fitted_parts()[1], []
+    family, rows = model._scorer().family, []
     for name, own in scores.items():
         shares = []
         for with_signal in (True, False):
@@ -59,7 +58,7 @@ def decisions(data: Path) -> str:
 
 def batches(data: Path) -> str:
     model, scores = scored(data, "cifar10")
-    family, rows, clean = model._fitted_parts()[1], [], scores["clean"]
+    family, rows, clean = model._scorer().family, [], scores["clean"]
     for name, own in scores.items():
         results = []
         for _ in range(2 * BATCHES if name == "clean" else BATCHES):

@@ -10,12 +10,12 @@ if TYPE_CHECKING:
     from natpn_head.adapter import Adapter, Encoded
     from natpn_head.attaching import attach, pipeline
     from natpn_head.config import HeadConfig
+    from natpn_head.data.rows import Reading
     from natpn_head.ensembles import ensemble
     from natpn_head.head import NatPNHead
     from natpn_head.loading import load
     from natpn_head.model import NatPNModel
     from natpn_head.prediction import Prediction
-    from natpn_head.rows import Reading
 
 __all__ = [
     "Adapter",
@@ -39,7 +39,7 @@ _HOMES = {
     "NatPNHead": "head",
     "NatPNModel": "model",
     "Prediction": "prediction",
-    "Reading": "rows",
+    "Reading": "data.rows",
     "attach": "attaching",
     "ensemble": "ensembles",
     "load": "loading",

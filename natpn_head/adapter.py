@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from natpn_head.notices import warn
-from natpn_head.rows import Reading, join_padded
+from natpn_head.basics.notices import warn
+from natpn_head.data.rows import Reading, join_padded
 
 ENTRY_POINTS = "natpn_head.adapters"
 
@@ -20,8 +20,13 @@ ENTRY_POINTS = "natpn_head.adapters"
 class Encoded:
     """One preprocessed input: the backbone's arguments, without a batch dimension.
 
-    `positions` holds, for each word or given token, the index of the token that stands for it, or
-    −1 for padding.
+    Args:
+        tensors: Those arguments, by name.
+        positions: For each word or given token, the index of its token, or −1 for padding.
+        truncated: Whether the end of the input was cut off.
+
+    >>> natpn.Encoded({"input": torch.zeros(5, 2)}).size
+    10
     """
 
     tensors: dict[str, Tensor]
@@ -38,6 +43,18 @@ class Adapter(nn.Module, ABC):
 
     A subclass must define `accepts`, `encode` and `read`. Whatever it learns about the backbone
     belongs in `plan`, which is JSON and is saved with the head.
+
+    Args:
+        backbone, task, keep_classifier, processor, layer, pooling: As given to `attach`.
+
+    >>> class Plain(natpn.Adapter):
+    ...     accepts = classmethod(lambda cls, backbone: isinstance(backbone, torch.nn.Sequential))
+    ...     def encode(self, items, per_position):
+    ...         return [natpn.Encoded({"input": torch.as_tensor(item)}) for item in items]
+    ...     def read(self, batch, per_position, statistics):
+    ...         return natpn.Reading(latent=self.backbone(batch["input"]))
+    >>> Plain.accepts(backbone)
+    True
     """
 
     # The highest among those that accept a backbone gets it.
@@ -65,7 +82,8 @@ class Adapter(nn.Module, ABC):
 
     @classmethod
     @abstractmethod
-    def accepts(cls, backbone: nn.Module) -> bool: ...
+    def accepts(cls, backbone: nn.Module) -> bool:
+        """Whether this adapter can read such a module."""
 
     @abstractmethod
     def encode(self, items: Sequence[Any], per_position: bool) -> list[Encoded]:

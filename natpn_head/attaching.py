@@ -24,10 +24,19 @@ def attach(
     pooling: str | None = None,
     config: HeadConfig | None = None,
 ) -> NatPNModel:
-    """Wraps a module, a Hub name or a folder. The result is ready to `fit`.
+    """Wraps a backbone, ready to `fit`. It is put in eval mode, and is otherwise left as it was.
 
-    The latent, its pooling and the preprocessing are found; `layer`, `pooling` and `processor`
-    override them. The backbone is put in eval mode, and is otherwise left as it was.
+    Args:
+        backbone: An `nn.Module`, a Hub name or a model's folder.
+        task: "classification", "multilabel", "regression", "count" or "angle".
+        keep_classifier: Keeps the backbone's own predictions, and adds only uncertainty.
+        processor: A tokenizer, a transform or a function, in place of the one that is found.
+        layer: The name of the module whose output is the latent, in place of the one found.
+        pooling: How tokens or pixels are joined, such as "mean"; "none" predicts for each.
+        config: A `HeadConfig`, if the defaults will not do.
+
+    >>> natpn.attach(backbone).fit(features, labels).predict([3, 3, 3, 3]).value
+    ['high']
     """
     family = families_for(task)[0]
     if keep_classifier and not family.can_keep_classifier:
@@ -74,5 +83,12 @@ def open_backbone(backbone: Any, keep_classifier: bool) -> nn.Module:
 
 
 def pipeline(model: NatPNModel) -> Any:
-    """A `transformers` pipeline that returns label, score, familiarity and decision."""
+    """Makes a `transformers` pipeline that reports uncertainty too.
+
+    Args:
+        model: A fitted model, from `attach` or `load`.
+
+    >>> list(natpn.pipeline(model)([[3, 3, 3, 3]])[0])
+    ['label', 'score', 'familiarity', 'decision']
+    """
     return metadata.entry_points(group=INTEGRATIONS)["pipeline"].load()(model)

@@ -1,52 +1,53 @@
-"""The head's settings."""
+"""The head's settings, checked against what is registered."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-from natpn_head.density import BUDGETS, FLOWS
-from natpn_head.families import FAMILIES
+from natpn_head.basics.settings import Settings
+from natpn_head.density import FLOWS
+from natpn_head.evidence import BUDGETS
+from natpn_head.families import families_for
+from natpn_head.fitting.paper import PRESET
+from natpn_head.fitting.recipes import RECIPES
 
 
 @dataclass(frozen=True, kw_only=True)
-class HeadConfig:
-    """Settings of a head. The defaults need no tuning; docs/api.md explains each field.
+class HeadConfig(Settings):
+    """Settings of a head. The defaults need no tuning.
 
-    >>> HeadConfig(seed=1).budget
+    Args:
+        seed: Fixes the folds and all training.
+        recipe: "default", or "paper" for the authors' gradient training.
+        flow: "radial" or "maf", the kind of learned layer in the latent's density.
+        flow_layers: How many such layers. None lets held-out likelihood decide.
+        latent_dim: The width that the latent's density sees. None is all of it.
+        budget: The paper's certainty budget, "exp-half", "exp" or "normal"; or "calibrated".
+        entropy_weight: The weight of the posterior's entropy in the Bayesian loss.
+        count_family: "poisson", "negative_binomial", or "auto" to let held-out rows choose.
+        shift_signal: Whether to fit the signal behind the decision "shifted".
+        autocast: Runs the backbone in bfloat16, in `fit` and ever after.
+        epochs: The most epochs of gradient training.
+        patience: How many epochs without a gain stop it.
+        learning_rate: The head's, in gradient training.
+        backbone_learning_rate: The backbone's. None chooses by its size.
+
+    >>> natpn.HeadConfig(seed=1).budget
     'calibrated'
-    >>> HeadConfig.paper(flow="maf").latent_dim
-    16
     """
-
-    seed: int = 0
-    recipe: str = "default"
-    flow: str = "radial"
-    flow_layers: int | None = None
-    latent_dim: int | None = None
-    budget: str = "calibrated"
-    entropy_weight: float = 0.0
-    count_family: str = "auto"
-    shift_signal: bool = True
-    autocast: bool = False
-    epochs: int | None = None
-    patience: int | None = None
-    learning_rate: float = 1e-3
-    backbone_learning_rate: float | None = None
 
     def __post_init__(self) -> None:
         choices: dict[str, list[Any]] = {
-            "recipe": ["default", "paper"],
+            "recipe": list(RECIPES),
             "flow": list(FLOWS),
             "budget": ["calibrated", *BUDGETS],
-            "count_family": ["auto", *(n for n, f in FAMILIES.items() if f.task == "count")],
+            "count_family": ["auto", *(family.name for family in families_for("count"))],
             "shift_signal": [True, False],
             "autocast": [True, False],
         }
         for name, allowed in choices.items():
-            if getattr(self, name) not in allowed:
-                raise ValueError(
-                    f"{name}={getattr(self, name)!r} is unknown; use one of {allowed}."
-                )
+            if (value := getattr(self, name)) not in allowed:
+                raise ValueError(f"{name}={value!r} is unknown; use one of {allowed}.")
         whole = {"seed": 0, "flow_layers": 0, "latent_dim": 1, "epochs": 1, "patience": 1}
         for name, least in whole.items():
             self._require_number(name, Integral, int, least)
@@ -63,8 +64,12 @@ class HeadConfig:
 
     @classmethod
     def paper(cls, **overrides: Any) -> "HeadConfig":
-        """The authors' recipe: a learned 16-wide latent, 8 radial layers, three training phases."""
-        preset = cls(
-            recipe="paper", latent_dim=16, flow_layers=8, budget="normal", entropy_weight=1e-5
-        )
-        return replace(preset, **overrides)
+        """The authors' recipe: a learned 16-wide latent, 8 radial layers, three training phases.
+
+        Args:
+            overrides: Any fields to set otherwise.
+
+        >>> natpn.HeadConfig.paper(flow="maf").latent_dim
+        16
+        """
+        return cls(**vars(PRESET) | overrides)

@@ -1,31 +1,30 @@
 """The head alone, on feature arrays."""
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from natpn_head.config import HeadConfig
-from natpn_head.inputs.batches import Batch, Pass
-from natpn_head.inputs.features import feature_batches
-from natpn_head.inputs.source import Source
-from natpn_head.labels import Labels
+from natpn_head.data.rows import Reading
+from natpn_head.encoding.batches import Pass
+from natpn_head.encoding.encoder import Identity
+from natpn_head.fitting.loss import Output, run_head
 from natpn_head.learner import Learner
-from natpn_head.loss import Output, run_head
-from natpn_head.rows import Reading
-from natpn_head.training.collect import Job
+from natpn_head.verbs.predict import embed
 
 
 class NatPNHead(Learner):
-    """Takes (rows, width) features, or (rows, *positions, width) with a label per position.
+    """A head on (rows, width) features, or on (rows, *positions, width) with a label per position.
 
-    >>> features = torch.cat([torch.randn(50, 4) - 3, torch.randn(50, 4) + 3])
-    >>> head = NatPNHead().fit(features, ["low"] * 50 + ["high"] * 50, progress=False)
-    >>> head.predict(torch.tensor([[3.0, 3, 3, 3], [30, -30, 30, -30]])).decision
+    Args:
+        task: "classification", "multilabel", "regression", "count" or "angle".
+        config: A `HeadConfig`, if the defaults will not do.
+
+    >>> head = natpn.NatPNHead().fit(features, labels)
+    >>> head.predict([[3, 3, 3, 3], [30, -30, 30, -30]]).decision
     ['accept', 'unfamiliar']
     """
 
@@ -37,31 +36,37 @@ class NatPNHead(Learner):
         self.register_buffer("_anchor", torch.zeros(()), persistent=False)
 
     def forward(self, features: Tensor, labels: Tensor | None = None) -> Output:
-        """`logits` and `log_evidence`, and with `labels` the Bayesian `loss`."""
-        weight = self.head_config.entropy_weight
-        self._head_watch.forget()
-        return run_head(self._fitted(), Reading(latent=features), labels, weight, moving=False)
+        """Gives `logits` and `log_evidence`, with gradients, for a training loop of your own.
 
-    def export_onnx(self, path: str | os.PathLike[str]) -> None:
-        """One graph from `features` to the prediction and the decision, checked against PyTorch."""
-        from natpn_head.onnx_export import export_head
+        Args:
+            features: A (rows, width) tensor.
+            labels: Indices into `classes`, or targets. With them, the Bayesian `loss` is given too.
 
-        self._check_ready("export_onnx")
-        export_head(self._fitted(), Path(path))
+        >>> list(head(features, torch.tensor([1, 0] * 50)))
+        ['loss', 'logits', 'log_evidence']
+        """
+        state, weight = self._state(), self.head_config.entropy_weight
+        state.watches[0].forget()
+        return run_head(
+            state.network, state.labels, Reading(latent=features), labels, weight, False
+        )
 
-    def _source(self, inputs: Any) -> Source:
-        return Source(inputs, lambda shape: len(shape) == 1)
+    def export_onnx(self, path: str | os.PathLike[str], example: Any = None) -> None:
+        """Writes one graph from `features` to the prediction and the decision.
 
-    def _batches(self, source: Source, run: Pass) -> Iterator[Batch]:
-        return run.watched(feature_batches(source, run, self._anchor.device), source)
+        Args:
+            path: The file, which is written only if the graph agrees with PyTorch.
+            example: Features on which to check that as well.
 
-    def _placement(self) -> tuple[torch.device, torch.dtype]:
-        return self._anchor.device, torch.promote_types(self._anchor.dtype, torch.float32)
+        >>> head.export_onnx("head.onnx", example=features[:2])
+        """
+        from natpn_head.export.onnx import export_head
 
-    def _new_labels(self, source: Source, rows: list[Any] | None) -> Labels:
-        first = next(iter(source))[0]
-        rank = first.ndim if isinstance(first, Tensor) else np.ndim(first)
-        return self._label_kind(per_position=rank > 1)
+        (scorer := self._scorer()).check_weights()
+        if example is not None:
+            example = embed(scorer.encoder, scorer.state, example, Pass(32, False))
+        export_head(scorer.state, Path(path), example)
 
-    def _train_jointly(self, job: Job, train_backbone: bool | int) -> None:
-        raise ValueError("NatPNHead has no backbone to train. Use attach(backbone) for that.")
+    def _encoder(self) -> Identity:
+        dtype = torch.promote_types(self._anchor.dtype, torch.float32)
+        return Identity(self._anchor.device, dtype, nn.Identity())

@@ -9,56 +9,74 @@ import torch
 from torch import nn
 
 from natpn_head.attaching import open_backbone
-from natpn_head.calibration import Calibration
 from natpn_head.config import HeadConfig
 from natpn_head.ensembles import Ensemble
 from natpn_head.head import NatPNHead
 from natpn_head.model import NatPNModel
+from natpn_head.saving import schema
 from natpn_head.saving.backbone import restore_adapter
-from natpn_head.saving.folder import MANIFEST, Reader
+from natpn_head.saving.folder import MANIFEST, Reader, read_folder
+from natpn_head.saving.states import restore_state
+
+BackboneOrName = nn.Module | str | os.PathLike[str] | None
 
 
 def load(
     path: str | os.PathLike[str],
-    backbone: nn.Module | str | os.PathLike[str] | None = None,
+    backbone: BackboneOrName | list[BackboneOrName] = None,
     *,
     processor: Any = None,
-) -> Any:
-    """A saved model, head or ensemble, from a folder or a Hub name.
+) -> NatPNModel | NatPNHead | Ensemble:
+    """Opens what `save_pretrained` wrote: a model, a head or an ensemble.
 
-    Pass `backbone` to reuse one that is in memory, or where its code could not be saved; likewise
-    `processor` for your own preprocessing.
+    Args:
+        path: A folder or a Hub name.
+        backbone: One that is in memory, has moved, or whose code could not be saved.
+        processor: Your own preprocessing, if the head was fitted with it.
+
+    For an ensemble, each of these two may be a list with one entry per member.
+
+    >>> model.save_pretrained("my-model")
+    >>> natpn.load("my-model", backbone).classes
+    ['high', 'low']
     """
-    reader = Reader(_folder(os.fspath(path)))
-    try:
-        with torch.inference_mode(False):
-            return _build(reader.manifest, reader, backbone, processor)
-    except (KeyError, TypeError) as error:
-        raise ValueError(
-            f"{reader.folder / MANIFEST} is damaged, or names something that this release lacks "
-            f"({error!r}). Copy it again, or upgrade natpn-head."
-        ) from error
 
-
-def _build(description: dict[str, Any], reader: Reader, backbone: Any, processor: Any) -> Any:
-    if description["kind"] == "ensemble":
-        joined = Ensemble([_build(m, reader, backbone, processor) for m in description["members"]])
-        calibration = Calibration(**description["calibration"])
-        joined._set_calibration(calibration.restore(reader.tensors(description["weights"])))
+    def build(reader: Reader) -> NatPNModel | NatPNHead | Ensemble:
+        if not isinstance(saved := reader.saved, schema.Ensemble):
+            return _learner(saved, reader, backbone, processor)
+        given = [
+            x if isinstance(x, list | tuple) else [x] * len(saved.members)
+            for x in (backbone, processor)
+        ]
+        if {len(each) for each in given} != {len(saved.members)}:
+            raise ValueError(f"This ensemble has {len(saved.members)} members; list as many.")
+        joined = Ensemble(
+            _learner(one, reader, *own) for one, *own in zip(saved.members, *given, strict=True)
+        )
+        joined._set_calibration(
+            schema.from_record(saved.calibration, reader.tensors(saved.weights))
+        )
         return joined
-    task, config = description["task"], HeadConfig(**description["config"])
-    learner: NatPNHead | NatPNModel
-    if description["kind"] == "head":
+
+    with torch.inference_mode(False):
+        return read_folder(_folder(os.fspath(path)), build)
+
+
+def _learner(
+    saved: schema.Head, reader: Reader, backbone: Any, processor: Any
+) -> NatPNModel | NatPNHead:
+    config, state = HeadConfig(**saved.config), restore_state(saved, reader)
+    learner: NatPNModel | NatPNHead
+    if isinstance(saved, schema.Model):
         if backbone is not None:
-            raise ValueError("This head was fitted on features and has no backbone; leave it out.")
-        learner = NatPNHead(task, config)
+            backbone = open_backbone(backbone, saved.backbone.options["keep_classifier"])
+        adapter = restore_adapter(saved.backbone, reader, backbone, processor)
+        learner = NatPNModel(adapter, saved.task, config)
+    elif backbone is not None:
+        raise ValueError("This head was fitted on features and has no backbone; leave it out.")
     else:
-        saved = description["backbone"]
-        if backbone is not None:
-            backbone = open_backbone(backbone, saved["options"]["keep_classifier"])
-        learner = NatPNModel(restore_adapter(saved, reader, backbone, processor), task, config)
-        learner._is_tuned = saved["tuned"]
-    learner._restore(description, reader)
+        learner = NatPNHead(saved.task, config)
+    learner._head = state.bound_to(learner._encoder())
     return learner
 
 

@@ -1,8 +1,7 @@
 """A backbone with a head."""
 
 import os
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,42 +9,60 @@ import torch
 from torch import Tensor, nn
 
 from natpn_head.adapter import Adapter
-from natpn_head.calibration import DEFAULT_FALSE_ALARM, rows_needed
 from natpn_head.config import HeadConfig
-from natpn_head.fingerprint import Fingerprint, Watch
-from natpn_head.fitted import FittedHead
-from natpn_head.inputs.batches import Batch, Pass
-from natpn_head.inputs.reading import check_inputs, precision, read_batches
-from natpn_head.inputs.source import Source
-from natpn_head.labels import Labels
+from natpn_head.encoding.batches import Pass
+from natpn_head.encoding.encoder import Backbone
+from natpn_head.encoding.reading import precision
+from natpn_head.encoding.unfreezing import Thaw
+from natpn_head.fitting.loss import Output, run_head
+from natpn_head.fitting.recipes import RECIPES
+from natpn_head.head import NatPNHead
 from natpn_head.learner import Learner
-from natpn_head.loss import Output, run_head
-from natpn_head.notices import warn
-from natpn_head.processes import current_team
-from natpn_head.rows import join_padded
-from natpn_head.saving.backbone import describe_backbone
-from natpn_head.saving.folder import Writer
-from natpn_head.training.collect import Job
-from natpn_head.training.joint import train_jointly
-from natpn_head.training.sample import Sample
-from natpn_head.training.unfreezing import Thaw
+from natpn_head.verbs.head_alone import head_alone
+from natpn_head.verbs.predict import embed
 
 
 class NatPNModel(Learner):
-    """What `attach` and `load` return. It has the verbs of `NatPNHead`, on raw inputs."""
+    """What `attach` and `load` return: a backbone with a head, whose verbs take raw inputs.
+
+    >>> model = natpn.attach(backbone).fit(features, labels)
+    >>> model.predict([3, 3, 3, 3]).value
+    ['high']
+    """
 
     def __init__(self, adapter: Adapter, task: str, config: HeadConfig | None) -> None:
         super().__init__(task, config)
         self._adapter = adapter
         self._thaw: Thaw | None = None
-        self._backbone_watch = Watch(Fingerprint.of({}))
-        self._is_tuned = self._is_detached = False
+        self._is_detached = False
         nn.Module.register_state_dict_post_hook(self, _make_savable)
         self.eval()
 
     @property
     def backbone(self) -> nn.Module:
+        """The module that the head is attached to.
+
+        >>> model.backbone is backbone
+        True
+        """
         return self._adapter.backbone
+
+    @property
+    def head(self) -> NatPNHead:
+        """The present head alone, for the latents that `embed` gives.
+
+        It shares the decoder's weights with the model, but its verbs leave the model as it is.
+        Its evidence and decisions rest on that latent only.
+
+        >>> model.head.predict(model.embed(features[:2])).value
+        ['low', 'high']
+        """
+        scorer = self._scorer()
+        head = NatPNHead(self.task, self.head_config).to(
+            scorer.encoder.device, scorer.encoder.dtype
+        )
+        head._head = head_alone(scorer, head._encoder())
+        return head
 
     def forward(
         self,
@@ -64,11 +81,16 @@ class NatPNModel(Learner):
         labels: Tensor | None = None,
         **others: Any,
     ) -> Output:
-        """The backbone's own arguments to `logits` and `log_evidence`; with `labels`, the `loss`.
+        """Gives `logits` and `log_evidence`, with gradients, for a training loop of your own.
 
-        `labels` are indices into `classes`, or targets. Those that are −100 are ignored.
+        Args:
+            positional, others: The backbone's own arguments, or one dict of them. So are the rest.
+            labels: Indices into `classes`, or targets; −100 is ignored. They add the `loss`.
+
+        >>> list(model(features, labels=torch.tensor([1, 0] * 50)))
+        ['loss', 'logits', 'log_evidence']
         """
-        head, adapter = self._fitted(), self._attached()
+        state, adapter, config = self._state(), self._attached(), self.head_config
         named = {
             "input_ids": input_ids,
             "attention_mask": attention_mask,
@@ -92,31 +114,36 @@ class NatPNModel(Learner):
             adapter.backbone.eval()
         with (
             torch.set_grad_enabled(trains and torch.is_grad_enabled()),
-            precision(adapter, self.head_config),
+            precision(adapter, config.autocast),
         ):
-            reading = adapter.read(batch, head.labels.per_position, statistics=False)
+            reading = adapter.read(batch, state.labels.per_position, statistics=False)
         if labels is not None and not torch.compiler.is_compiling():
-            self._head_watch.forget()
-            self._backbone_watch.forget()
-        moving = trains and self.head_config.recipe == "default"
-        return run_head(head, reading, labels, self.head_config.entropy_weight, moving)
+            for watch in state.watches:
+                watch.forget()
+        moving = trains and not RECIPES[config.recipe].trains_density
+        return run_head(state.network, state.labels, reading, labels, config.entropy_weight, moving)
 
     def embed(self, inputs: Any, *, batch_size: int = 32, progress: bool = True) -> Tensor:
-        """The (rows, width) latents, on the CPU, for use with `NatPNHead`."""
-        per_position = (
-            self._head.labels.per_position if self._head else self._adapter.pooling == "none"
-        )
-        parts, order = [], []
-        for batch in self._batches(self._source(inputs), Pass(batch_size, progress, per_position)):
-            latent, mask = batch.reading.latent, batch.reading.mask
-            parts.append((latent if mask is None else latent * mask[..., None]).cpu())
-            order += batch.indices
-        if not parts:
-            return torch.zeros(0, self._head.network.width if self._head else 0)
-        return join_padded(parts)[torch.tensor(order).argsort()]
+        """Gives the (rows, width) latents, on the CPU, for use with `NatPNHead`.
+
+        Args:
+            inputs, batch_size, progress: As in `predict`.
+
+        >>> model.embed(features).shape
+        torch.Size([100, 16])
+        """
+        run = Pass(batch_size, progress, per_position=self._adapter.pooling == "none")
+        return embed(self._encoder(), self._head, inputs, run)
 
     def unfreeze(self, blocks: int | None = None) -> Self:
-        """Lets `forward` train the backbone: all of it, or its last `blocks`. Then call `refresh`."""
+        """Lets `forward` train the backbone. Call `refresh` when the training is done.
+
+        Args:
+            blocks: How many of its last blocks to train; None for all of it.
+
+        >>> [weight.requires_grad for weight in model.unfreeze(1).backbone.parameters()]
+        [False, False, True, True]
+        """
         thaw = self._thaw or Thaw(self._attached())
         thaw.open(blocks)
         self._thaw = thaw
@@ -130,24 +157,40 @@ class NatPNModel(Learner):
         return self
 
     def activation_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
-        """What Trainer calls to trade time for memory; it is passed on to the backbone."""
+        """What `transformers.Trainer` calls to trade time for memory.
+
+        Args:
+            args, kwargs: They are passed on to the backbone, which must support it.
+
+        >>> text_model.activation_checkpointing_enable()
+        >>> text_model.backbone.is_gradient_checkpointing
+        True
+        """
         self._adapter.enable_checkpointing(*args, **kwargs)
 
     gradient_checkpointing_enable = activation_checkpointing_enable
 
     def export_onnx(self, path: str | os.PathLike[str], example: Any = None) -> None:
-        """Backbone, head and thresholds as one graph, checked against PyTorch before it is written.
+        """Writes backbone, head and thresholds as one graph.
 
-        `example` is one or more inputs; it is needed only where the adapter cannot make one up.
+        Args:
+            path: The file, which is written only if the graph agrees with PyTorch.
+            example: One or more inputs; needed only where the adapter cannot make one up.
+
+        >>> model.export_onnx("model.onnx", example=features[:2])
         """
-        from natpn_head.onnx_export import export_model
+        from natpn_head.export.onnx import export_model
 
-        self._check_ready("export_onnx")
-        items = None if example is None else [item for item, _ in self._source(example)]
-        export_model(self._attached(), self._fitted(), Path(path), items)
+        (scorer := self._scorer()).check_weights()
+        items = None if example is None else [item for item, _ in scorer.source(example)]
+        export_model(self._adapter, scorer.state, Path(path), items)
 
     def detach(self) -> nn.Module:
-        """Removes our hooks and returns the backbone. This model cannot be used afterwards."""
+        """Removes our hooks and returns the backbone. This model cannot be used afterwards.
+
+        >>> model.detach() is backbone
+        True
+        """
         if self._thaw is not None:
             self._thaw.close()
         self._adapter.release()
@@ -161,101 +204,8 @@ class NatPNModel(Learner):
             )
         return self._adapter
 
-    @property
-    def _keeps_classifier(self) -> bool:
-        return self._adapter.keep_classifier
-
-    def _source(self, inputs: Any) -> Source:
-        return Source(inputs, self._attached().is_one_input)
-
-    def _display(self, source: Source, indices: list[int]) -> list[Any]:
-        rows: Any = source
-        if source.rows is None:
-            rows = {index: pair for index, pair in enumerate(source) if index in indices}
-        return [self._adapter.display(rows[index][0]) for index in indices]
-
-    def _batches(self, source: Source, run: Pass) -> Iterator[Batch]:
-        return run.watched(read_batches(self._attached(), source, run, self.head_config), source)
-
-    def _placement(self) -> tuple[torch.device, torch.dtype]:
-        device, dtype = self._adapter.placement()
-        return device, torch.promote_types(dtype, torch.float32)
-
-    def _new_labels(self, source: Source, rows: list[Any] | None) -> Labels:
-        adapter, labels = self._adapter, self._label_kind()
-        per_position = adapter.pooling == "none"
-        if adapter.pooling is None:
-            by_classifier = adapter.keep_classifier and adapter.predicts_per_position()
-            per_position = by_classifier or labels.looks_per_position(rows or [])
-        labels = replace(labels, per_position=per_position)
-        if not adapter.keep_classifier:
-            return labels
-        names = adapter.output_names()
-        if not names:
-            one = self._source([next(iter(source))[0]])
-            (batch,) = self._batches(one, Pass(1, False, per_position))
-            assert batch.reading.logits is not None
-            names = list(range(batch.reading.logits.shape[-1]))
-        return labels.adopt(names, rows)
-
-    def _fitting_pass(self, run: Pass, source: Source, labels: Labels) -> Pass:
-        check_inputs(self._adapter, source, labels.per_position)
-        team = current_team(self._placement()[0])
-        if team.size > 1:
-            team.require_agreement((source.count(), labels, repr(source.labels)))
-            if source.shuffled:
-                raise ValueError(
-                    "Processes cannot share a shuffling DataLoader; pass its data set."
-                )
-        return replace(super()._fitting_pass(run, source, labels), team=team)
-
-    def _train_jointly(self, job: Job, train_backbone: bool | int) -> None:
-        blocks = None if train_backbone is True else train_backbone
-        with train_jointly(self._adapter, job, self.head_config, blocks) as (head, sample):
-            self._commit(head, sample)
-        self._is_tuned = True
-
-    def _install(self, head: FittedHead) -> None:
-        watch = Watch(Fingerprint.of(self._adapter.weights()))
-        is_tuned = self._is_tuned or (
-            self._thaw is not None and self._head is not None and self._backbone_changed()
-        )
-        super()._install(head)
-        self._backbone_watch, self._is_tuned = watch, is_tuned
-
-    def _backbone_changed(self) -> bool:
-        return self._backbone_watch.has_changed(self.backbone, self._adapter.weights)
-
-    def _is_stale(self) -> bool:
-        return super()._is_stale() or self._backbone_changed()
-
-    def _check_ready(self, verb: str) -> None:
-        self._attached()
-        self._fitted()
-        if verb != "refresh" and self._thaw is None and self._backbone_changed():
-            raise RuntimeError(
-                "The backbone has other weights than the head was fitted on. Restore them, or "
-                "fit again; to train the backbone in your own loop, call unfreeze first."
-            )
-        super()._check_ready(verb)
-
-    def _without_seen_rows(self, sample: Sample) -> Sample:
-        if not self._is_tuned and not self._backbone_changed():
-            return sample
-        seen = torch.isin(sample.table.keys, self._memory.seen())
-        if (~seen).sum() >= rows_needed(DEFAULT_FALSE_ALARM):
-            return replace(sample, table=replace(sample.table, pinned=seen))
-        if seen.any():
-            warn(
-                "These rows were in fit. If the backbone was trained on them too, new inputs will "
-                "look unfamiliar too often: add rows that it never saw, or calibrate on such rows."
-            )
-        return sample
-
-    def _describe(self, writer: Writer) -> dict[str, Any]:
-        is_tuned = self._is_tuned or self._backbone_changed()
-        backbone = describe_backbone(self._adapter, writer, is_tuned)
-        return {**super()._describe(writer), "kind": "model", "backbone": backbone}
+    def _encoder(self) -> Backbone:
+        return Backbone.of(self._attached(), self.head_config.autocast, self._thaw)
 
 
 def _make_savable(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from natpn_head.basics.notices import warn
+from natpn_head.basics.text_table import format_table
 from natpn_head.calibration import DECISIONS, Calibration, rows_needed
+from natpn_head.data.column import Column
+from natpn_head.data.rows import Scores
 from natpn_head.families.base import ClassFamily, Family
 from natpn_head.labels import Label, Labels
-from natpn_head.notices import warn
-from natpn_head.rows import Scores
-from natpn_head.text_table import format_table
 
 PRINTED_ROWS = 10
 
@@ -24,6 +25,10 @@ class Prediction:
 
     Per token or pixel, tensors have more leading dimensions and are padded: `mask` marks the real
     positions, and lists leave the others out. docs/api.md describes every field.
+
+    >>> p = head.predict([[3, 3, 3, 3], [30, -30, 30, -30]])
+    >>> p[p.decision == "accept"].value
+    ['high']
     """
 
     def __init__(
@@ -36,8 +41,15 @@ class Prediction:
         return len(self._scores)
 
     def __getitem__(self, index: Any) -> "Prediction":
-        chosen = np.arange(len(self))[index.cpu().numpy() if isinstance(index, Tensor) else index]
-        scores = self._scores.take(torch.from_numpy(np.atleast_1d(chosen)))
+        if isinstance(index, bool | np.bool_):
+            raise TypeError("Index with a position, a slice, or a mask with one entry per row.")
+        if isinstance(index, int | slice):  # a range, so that the cost does not grow with the rows
+            index = np.array(range(len(self))[index], dtype=int)
+        else:
+            index = np.arange(len(self))[
+                index.cpu().numpy() if isinstance(index, Tensor) else index
+            ]
+        scores = self._scores.take(torch.from_numpy(np.atleast_1d(index)))
         return Prediction(scores, self._labels, self._family, self._calibration)
 
     def __iter__(self) -> Iterator["Prediction"]:
@@ -45,68 +57,124 @@ class Prediction:
 
     @cached_property
     def value(self) -> Any:
-        """A list of the predicted labels, or a tensor of predictive means."""
+        """A list of the predicted labels, or a tensor of predictive means.
+
+        >>> p.value[0], (p.value == "high")[0].item()
+        ('high', True)
+        """
         decoded = self._labels.decode(self._scores.value)
-        return decoded if isinstance(decoded, Tensor) else self._trimmed(decoded)
+        return decoded if isinstance(decoded, Tensor) else self._column(decoded)
 
     @property
     def classes(self) -> list[Label] | None:
+        """The labels of the columns of `probs`; None where the target has no classes.
+
+        >>> p.classes
+        ['high', 'low']
+        """
         return list(self._labels.classes) if self._labels.has_classes else None
 
     @cached_property
     def probs(self) -> Tensor | None:
-        """(..., C) posterior mean; None where the target has no classes."""
-        if not isinstance(self._family, ClassFamily):
-            return None
+        """(..., C) posterior mean; None where the target has no classes.
+
+        >>> p.probs.round(decimals=1)[1]
+        tensor([0.5000, 0.5000])
+        """
         return self._family.probs(self._scores.estimate, self.log_evidence)
 
     @cached_property
     def confidence(self) -> Tensor | None:
-        """The posterior probability that `value` is right."""
-        if not isinstance(self._family, ClassFamily) or self.probs is None:
-            return None
+        """The posterior probability that `value` is right; None where the target has no classes.
+
+        >>> p.confidence > 0.9
+        tensor([ True, False])
+        """
         return self._family.confidence(self.probs)
 
     @cached_property
     def aleatoric(self) -> Tensor:
-        """The entropy of the target distribution at the decoder's χ(x)."""
+        """The entropy of the target distribution at the decoder's output: the target's own noise.
+
+        >>> p.aleatoric[0] < 0.1
+        tensor(True)
+        """
         return self._family.total(self._family.target_entropy(self._scores.estimate))
 
     @cached_property
     def epistemic(self) -> Tensor:
-        """The entropy of the posterior."""
+        """The entropy of the posterior: how little the head knows here.
+
+        >>> p.epistemic[0] < p.epistemic[1]
+        tensor(True)
+        """
         return self._family.total(self.posterior.entropy())
 
     @property
     def log_evidence(self) -> Tensor:
-        """log n(x); higher is more familiar. A relative score, not a count of samples."""
+        """log n(x); higher is more familiar. A relative score, not a count of rows.
+
+        >>> p.log_evidence > 0
+        tensor([ True, False])
+        """
         return self._scores.log_evidence
 
     @cached_property
     def familiarity(self) -> Tensor:
-        """A p-value: about 5% of familiar inputs are at or under 0.05."""
+        """A p-value: about 5% of familiar inputs are at or under 0.05.
+
+        >>> p.familiarity <= 0.05
+        tensor([False,  True])
+        """
         return self._calibration.familiarity(self.log_evidence)
 
     @cached_property
     def decision(self) -> list[Any]:
-        """Per row, "accept", "unfamiliar", "ambiguous" or "shifted"."""
+        """Per row, "accept", "unfamiliar", "shifted" or "ambiguous". Comparing gives a mask.
+
+        >>> p.decision, p.decision == "accept"
+        (['accept', 'unfamiliar'], array([ True, False]))
+        """
         codes = self._calibration.decide(self._scores, self.confidence)
-        return self._trimmed(np.array(DECISIONS)[codes.numpy()].tolist())
+        return self._column(np.array(DECISIONS)[codes.numpy()].tolist())
 
     @property
     def mask(self) -> Tensor | None:
+        """Per token or pixel, which positions are real and not padding; else None.
+
+        >>> p.mask is None
+        True
+        """
         return self._scores.mask
 
     @cached_property
     def posterior(self) -> Any:
+        """A `torch.distributions` object over the parameters of the target's distribution.
+
+        >>> p.posterior.concentration[1]
+        tensor([1., 1.])
+        """
         return self._family.posterior(self._scores.estimate, self.log_evidence)
 
     @cached_property
     def predictive(self) -> Any:
+        """A `torch.distributions` object over the target.
+
+        >>> p.predictive.probs[1]
+        tensor([0.5000, 0.5000])
+        """
         return self.posterior.predictive()
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
-        """(low, high): the predictive's central interval, adjusted to cover `level` of held-out rows."""
+        """Gives (low, high), between which a real, counted or angular target lies.
+
+        Args:
+            level: The share of familiar inputs whose target it holds.
+
+        >>> sums = natpn.NatPNHead("regression").fit(features, features.sum(1))
+        >>> [round(end.item()) for end in sums.predict([3, 3, 3, 3]).interval(0.9)]
+        [12, 12]
+        """
         if self._labels.has_classes:
             raise ValueError("Classes have no interval; use label_sets(level).")
         bound = self._conformal_bound(level)
@@ -115,7 +183,14 @@ class Prediction:
         return low, high
 
     def label_sets(self, level: float = 0.9) -> list[Any]:
-        """Labels, likeliest first, that hold the truth for `level` of familiar inputs."""
+        """Gives each row's possible labels, the likeliest first.
+
+        Args:
+            level: The share of familiar inputs whose true label is among them.
+
+        >>> [len(labels) for labels in p.label_sets(0.9)]
+        [1, 2]
+        """
         inside = self._set_members(level)
         # By the estimate, which still ranks the labels where the prior has flattened `probs`.
         log_chances = self._scores.estimate
@@ -124,7 +199,11 @@ class Prediction:
         return self._trimmed(self._named(order.numpy(), inside.gather(-1, order).numpy()))
 
     def to_records(self) -> list[dict[str, Any]]:
-        """One plain dict per row, ready for JSON or a data frame."""
+        """Gives one plain dict per row, ready for JSON or a data frame.
+
+        >>> p.to_records()[0]["decision"]
+        'accept'
+        """
         names = ["value", "confidence", "familiarity", "decision", "log_evidence"]
         columns = self._columns([*names, "aleatoric", "epistemic"])
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
@@ -172,6 +251,9 @@ class Prediction:
         if order.ndim > 1:
             return [self._named(*row) for row in zip(order, inside, strict=True)]
         return [self._labels.classes[index] for index in order[inside]]
+
+    def _column(self, nested: list[Any]) -> Column:
+        return Column(self._trimmed(nested), depth=self.log_evidence.ndim)
 
     def _trimmed(self, nested: list[Any]) -> list[Any]:
         if self.mask is None:

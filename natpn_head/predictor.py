@@ -1,103 +1,77 @@
-"""The verbs that a head, a model and an ensemble share once they are fitted."""
+"""The methods that a head, a model and an ensemble share once they are fitted."""
 
 import os
 from abc import ABC, abstractmethod
-from dataclasses import replace
-from functools import partial
-from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from natpn_head import drift
-from natpn_head.calibration import (
-    ACCEPT,
-    MAX_DRIFT_ROWS,
-    Calibration,
-    alarms_allowed,
-    at_most,
-    rows_needed,
-)
+from natpn_head.calibration import Calibration
+from natpn_head.calibration.drift import Drift
+from natpn_head.encoding.batches import Pass
 from natpn_head.evaluation import Evaluation
-from natpn_head.evaluation.assess import assess
-from natpn_head.evaluation.comparison import Comparison
-from natpn_head.families.base import ClassFamily, Family
-from natpn_head.inputs.batches import Pass
-from natpn_head.inputs.source import Source
-from natpn_head.labels import Label, Labels
-from natpn_head.notices import warn
+from natpn_head.labels import Label
 from natpn_head.prediction import Prediction
-from natpn_head.rows import Scores
-from natpn_head.saving.card import model_card
-from natpn_head.saving.folder import Writer
-from natpn_head.training.error_budget import confidence_floor
+from natpn_head.verbs.calibrate import calibrate
+from natpn_head.verbs.evaluate import evaluate
+from natpn_head.verbs.predict import drift, predict
+from natpn_head.verbs.save import save
+from natpn_head.verbs.scorers import Scorer
 
 
 class Predictor(nn.Module, ABC):
+    """Each method hands a scorer to the function of the same name in `verbs`."""
+
     task: str
 
     @abstractmethod
-    def _fitted_parts(self) -> tuple[Labels, Family, Calibration]:
+    def _scorer(self) -> Scorer:
         """Raises before `fit`."""
 
     @abstractmethod
     def _set_calibration(self, calibration: Calibration) -> None: ...
 
-    @abstractmethod
-    def _source(self, inputs: Any) -> Source: ...
-
-    @abstractmethod
-    def _score(
-        self, source: Source, run: Pass, labelled: bool = False, latents: bool = False
-    ) -> Scores:
-        """In input order, on the CPU. With `run.keyed`, adds the keys and the drift signals."""
-
-    @abstractmethod
-    def _overlap(self, scores: Scores) -> int:
-        """How many of the scored inputs were also in `fit`."""
-
-    @abstractmethod
-    def _compare(self, familiar: Scores, unfamiliar: Scores | None) -> Comparison | None: ...
-
-    @abstractmethod
-    def _describe(self, writer: Writer) -> dict[str, Any]:
-        """Hands its tensors to the writer, and returns its settings."""
-
-    def _display(self, source: Source, indices: list[int]) -> list[Any]:
-        """A text, a picture or None for each of these inputs."""
-        return [None] * len(indices)
-
-    def _check_ready(self, verb: str) -> None:
-        """Raises, or warns, if the verb's result could not be trusted."""
-
     @property
     def classes(self) -> list[Label] | None:
-        """The labels, in the order of the columns of `probs`; None where there are no classes."""
-        labels = self._fitted_parts()[0]
+        """The labels, in the order of the columns of `probs`; None where there are no classes.
+
+        >>> head.classes
+        ['high', 'low']
+        """
+        labels = self._scorer().labels
         return list(labels.classes) if labels.has_classes else None
 
     @property
     def family(self) -> str:
-        """The target distribution's name, such as "poisson" or "negative_binomial"."""
-        return self._fitted_parts()[1].name
+        """The name of the target's distribution, such as "poisson" or "negative_binomial".
+
+        >>> head.family
+        'categorical'
+        """
+        return self._scorer().family.name
 
     @property
     def guarantees(self) -> dict[str, float | None] | None:
-        """The budgets that `calibrate` guarantees; None before it, and once they are void."""
-        calibration = self._fitted_parts()[2]
-        if not calibration.guaranteed:
-            return None
-        return {"false_alarm": calibration.false_alarm, "max_error": calibration.max_error}
+        """The rates that `calibrate` guarantees; None before it, and once they are void.
+
+        >>> head.calibrate(fresh_features).guarantees
+        {'false_alarm': 0.05, 'max_error': None}
+        """
+        return self._scorer().guarantees()
 
     def predict(self, inputs: Any, *, batch_size: int = 32, progress: bool = True) -> Prediction:
-        """One row per input, in order, without gradients."""
-        self._check_ready("predict")
-        source = self._source(inputs)
-        if source.shuffled:
-            warn("This DataLoader shuffles, so the predictions are not in its data set's order.")
-        return self._prediction(self._score(source, Pass(batch_size, progress)))
+        """Gives one row per input, in order, without gradients.
+
+        Args:
+            inputs: One input, or a list, array, frame, data set or loader of them.
+            batch_size: Inputs per pass of the backbone.
+            progress: Whether to show a progress bar on standard error.
+
+        >>> head.predict([[3, 3, 3, 3], [30, -30, 30, -30]]).decision
+        ['accept', 'unfamiliar']
+        """
+        return predict(self._scorer(), inputs, Pass(batch_size, progress))
 
     def calibrate(
         self,
@@ -109,60 +83,38 @@ class Predictor(nn.Module, ABC):
         batch_size: int = 32,
         progress: bool = True,
     ) -> Self:
-        """Sets the thresholds on fresh rows, with guarantees for inputs exchangeable with them.
+        """Sets the thresholds on fresh rows, with guarantees for inputs drawn like them.
 
-        `false_alarm` bounds the share of familiar inputs called "unfamiliar" or "shifted".
-        `max_error` bounds the error rate among accepted inputs, with 90% confidence.
+        Args:
+            inputs: Familiar inputs that `fit` never saw.
+            labels: Theirs. `max_error`, label sets and intervals need them.
+            false_alarm: The greatest share of familiar inputs to call "unfamiliar" or "shifted".
+            max_error: The greatest error rate among accepted inputs, with 90% confidence.
+            batch_size, progress: As in `predict`.
+
+        >>> head.calibrate(fresh_features, labels, max_error=0.05).guarantees
+        {'false_alarm': 0.05, 'max_error': 0.05}
         """
-        self._check_ready("calibrate")
-        known, family, earlier = self._fitted_parts()
-        false_alarm = _share("false_alarm", false_alarm)
-        source = self._source(inputs)
-        labelled = self._check_labels(source, labels)
-        if max_error is not None:
-            max_error = _share("max_error", max_error)
-            if not known.has_classes:
-                raise ValueError("max_error counts wrong labels; for these targets use interval().")
-            if not labelled:
-                raise ValueError("max_error needs the rows' labels; pass them too.")
-        if not source.count() or not (
-            known.per_position or alarms_allowed(false_alarm, source.count())
-        ):
-            raise ValueError(
-                f"false_alarm={false_alarm} needs at least {rows_needed(false_alarm)} rows, and "
-                f"there are {source.count()}. Add rows, or allow {1 / (source.count() + 1):.3g}."
-            )
-        scores = self._score(source, Pass(batch_size, progress, keyed=True), labelled)
-        calibration = Calibration.of(family.on_cpu(), scores, false_alarm)
-        if not labelled:
-            calibration.nonconformity = earlier.nonconformity
-        if max_error is not None:
-            calibration.floors[2] = _ambiguity_floor(
-                family.on_cpu(), calibration, scores, max_error
-            )
-        calibration.max_error, calibration.guaranteed = max_error, True
-        if seen := self._overlap(scores):
-            warn(
-                f"{seen} of these {len(scores)} rows were also in fit. Unless new inputs repeat "
-                "training rows as often, the guarantees do not hold: calibrate on fresh rows."
-            )
-        self._set_calibration(calibration.to(earlier.floors.device))
+        run = Pass(batch_size, progress)
+        self._set_calibration(
+            calibrate(self._scorer(), inputs, labels, false_alarm, max_error, run)
+        )
         return self
 
     def drift(
         self, inputs: Any, *, level: float = 0.05, batch_size: int = 32, progress: bool = True
-    ) -> drift.Drift:
-        """Has this batch moved from the calibration rows? It needs no labels."""
-        self._check_ready("drift")
-        _, family, calibration = self._fitted_parts()
-        level = _share("level", level)
-        if not calibration.signal_widths:
-            raise RuntimeError("drift has no rows to compare with. Call calibrate first.")
-        scores = self._score(self._source(inputs), Pass(batch_size, progress, keyed=True))
-        if not len(scores):
-            raise ValueError("drift needs a batch of inputs, and there are none.")
-        signals = drift.signals_of(family, scores.take(at_most(len(scores), MAX_DRIFT_ROWS)))
-        return drift.compare(calibration.reference_signals(), signals, level)
+    ) -> Drift:
+        """Tests whether a batch has moved from the calibration rows. It needs no labels.
+
+        Args:
+            inputs: The batch, such as a day's traffic.
+            level: How often an unchanged batch may be called drifted.
+            batch_size, progress: As in `predict`.
+
+        >>> head.drift(fresh_features + 2).drifted
+        True
+        """
+        return drift(self._scorer(), inputs, level, Pass(batch_size, progress))
 
     def evaluate(
         self,
@@ -173,64 +125,28 @@ class Predictor(nn.Module, ABC):
         batch_size: int = 32,
         progress: bool = True,
     ) -> Evaluation:
-        """Metrics on labelled rows that `fit` never saw, with the free baselines beside ours.
+        """Measures the head on labelled rows, with the usual baselines beside it.
 
-        Without `unfamiliar` inputs, some classes are hidden to stand in for them.
+        Args:
+            inputs: Familiar inputs that `fit` never saw.
+            labels: Theirs. Leave them out only where the inputs carry their own.
+            unfamiliar: Inputs that should be flagged. Without them, some classes are hidden.
+            batch_size, progress: As in `predict`.
+
+        >>> found = head.evaluate(fresh_features, labels, unfamiliar=10 * fresh_features)
+        >>> found["accuracy"], found["auroc"]
+        (1.0, 1.0)
         """
-        self._check_ready("evaluate")
-        source, run = self._source(inputs), Pass(batch_size, progress, keyed=True)
-        if source.shuffled and labels is None:
-            source.make_indexable()
-        if not source.count() or not self._check_labels(source, labels):
-            raise ValueError("evaluate needs at least one input, and a label for each.")
-        scores = self._score(source, run, labelled=True, latents=True)
-        if seen := self._overlap(scores):
-            warn(f"{seen} of these {len(scores)} rows were also in fit; that flatters the figures.")
-        others = None
-        if unfamiliar is not None:
-            others = self._score(self._source(unfamiliar), run, latents=True)
-            if not len(others):
-                raise ValueError("unfamiliar is empty. Pass some inputs, or leave it out.")
-        comparison = self._compare(scores, others)
-        return assess(self._prediction, scores, others, comparison, partial(self._display, source))
+        return evaluate(self._scorer(), inputs, labels, unfamiliar, Pass(batch_size, progress))
 
     def save_pretrained(self, path: str | os.PathLike[str]) -> None:
-        """Writes a folder that `load` opens. An interrupted save leaves the earlier one whole."""
-        self._check_ready("save_pretrained")
-        with Writer(Path(path)) as writer:
-            description = self._describe(writer)
-            writer.commit(description, model_card(description))
+        """Writes a folder that `load` opens. An interrupted save leaves the earlier one whole.
 
-    def _prediction(self, scores: Scores) -> Prediction:
-        labels, family, calibration = self._fitted_parts()
-        return Prediction(scores, labels, family.on_cpu(), calibration.on_cpu())
+        Args:
+            path: The folder. It is made if need be, and your own files in it are left alone.
 
-    def _check_labels(self, source: Source, labels: Any) -> bool:
-        """Whether there are labels; raises, before the backbone runs, at any that is unknown."""
-        known, rows = self._fitted_parts()[0], source.find_labels(labels)
-        if rows and not known.per_position:
-            known.encode(rows)
-        elif rows:
-            replace(known, per_position=False).encode(
-                known.learn(rows).classes[len(known.classes) :]
-            )
-        return bool(rows)
-
-
-def _share(name: str, value: Any) -> float:
-    if not isinstance(value, Real) or not 0 < float(value) < 1:
-        raise ValueError(
-            f"{name}={value!r} is not valid; use a share between 0 and 1, such as 0.05."
-        )
-    return float(value)
-
-
-def _ambiguity_floor(
-    family: Family, calibration: Calibration, scores: Scores, max_error: float
-) -> float:
-    assert isinstance(family, ClassFamily)
-    rows, targets = scores.flat().with_labels()
-    confidence: Tensor = family.confidence(family.probs(rows.estimate, rows.log_evidence))
-    passed = calibration.decide(rows, None) == ACCEPT
-    wrong = family.errors(rows.value, targets).to(torch.long)
-    return confidence_floor(confidence[passed].numpy(), wrong[passed].numpy(), max_error)
+        >>> head.save_pretrained("my-head")
+        >>> natpn.load("my-head").classes
+        ['high', 'low']
+        """
+        save(self._scorer(), Path(path))

@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegressionCV
 from sklearn.metrics import log_loss, roc_auc_score
 
 from natpn_head import HeadConfig, NatPNHead
-from natpn_head.density import BUDGETS
+from natpn_head.evidence import BUDGETS
 
 RECIPES = {
     "default": HeadConfig(),

@@ -1,4 +1,6 @@
+import copy
 import json
+import tracemalloc
 
 import pytest
 import torch
@@ -72,3 +74,33 @@ def test_records_are_strict_json(task):
         (p.interval if p.classes else p.label_sets)(0.9)
     with pytest.raises(ValueError, match="level=90"):
         (p.label_sets if p.classes else p.interval)(90)
+
+
+def test_comparing_labels_or_decisions_gives_a_mask_and_they_stay_lists():
+    x, y = blobs(90, gap=12)
+    p = NatPNHead().fit(x, ["abc"[i] for i in y], **QUIET).predict(torch.cat([x[:3], 99 * x[:1]]))
+    assert (p.decision != "unfamiliar").tolist() == [True, True, True, False]
+    assert p[(p.decision == "accept") & (p.value == "a")].to_records() == p[0].to_records()
+    assert (p.value == ["a", "b", "c", "a"]) is True
+    assert (p.value != ["a"]) is True
+    assert json.loads(json.dumps(p.value)) == copy.deepcopy(p.value) == list("abca")
+    with pytest.raises(TypeError, match="mask"):
+        p[p.value == []]
+
+
+def test_masks_of_several_labels_and_of_positions():
+    x, y = task_data("multilabel", 120)
+    p = NatPNHead("multilabel").fit(x, y, **QUIET).predict(x)
+    assert (p.value == 1).tolist() == [1 in labels for labels in p.value]
+    x = x.view(30, 4, -1)
+    p = NatPNHead().fit(x, (x[..., 0] > 0).long(), **QUIET).predict([x[0], x[1, :2]])
+    assert [mask.astype(int).tolist() for mask in p.value == 1] == p.value
+
+
+def test_taking_one_row_allocates_nothing_for_the_others():
+    x, y = blobs(90)
+    p = NatPNHead().fit(x, y, **QUIET).predict(x.repeat(1000, 1))
+    tracemalloc.start()
+    assert next(iter(p)).value == p[-90].value
+    assert tracemalloc.get_traced_memory()[1] < len(p)
+    tracemalloc.stop()

@@ -8,8 +8,8 @@ import typer
 from torch import nn
 
 import natpn_head as natpn
+from natpn_head.calibration.drift import Drift
 from natpn_head.cli.app import app
-from natpn_head.drift import Drift
 from natpn_head.ensembles import Ensemble
 from natpn_head.evaluation import Evaluation
 
@@ -41,20 +41,18 @@ def members_of(kind):
     )
 
 
-def public_api():
+def public_things():
+    """(path, object) of each public name, and of each member of a public class."""
     for thing in [*(getattr(natpn, name) for name in natpn.__all__), *RETURNED[2:]]:
-        yield thing.__name__ if thing in RETURNED else described(thing.__name__, thing)
-        for name in (
-            EXTENSION_POINTS.get(thing.__name__, members_of(thing))
-            if inspect.isclass(thing)
-            else []
-        ):
-            member, path = getattr(thing, name, None), f"{thing.__name__}.{name}"
-            yield (
-                described(path, member)
-                if inspect.isfunction(member) or inspect.ismethod(member)
-                else path
-            )
+        yield thing.__name__, thing
+        if inspect.isclass(thing):
+            for name in EXTENSION_POINTS.get(thing.__name__, members_of(thing)):
+                yield f"{thing.__name__}.{name}", getattr(thing, name, None)
+
+
+def public_api():
+    for path, thing in public_things():
+        yield described(path, thing) if callable(thing) and thing not in RETURNED else path
     for name, command in typer.main.get_command(app).commands.items():
         yield " ".join(["natpn", name, *(parameter.opts[0] for parameter in command.params)])
 

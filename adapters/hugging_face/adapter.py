@@ -14,7 +14,7 @@ from natpn_adapters.hugging_face.preprocessing import Preprocessor
 from natpn_adapters.pooling import at_matching_token
 from natpn_adapters.tracing import Trace
 from natpn_head.adapter import Encoded
-from natpn_head.rows import Reading
+from natpn_head.data.rows import Reading
 
 MAIN_INPUTS = ("input_ids", "inputs_embeds", "pixel_values", "input_values", "input_features")
 PROBLEM_TYPES = {

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from natpn_adapters.tracing import agree
 from natpn_head.adapter import Encoded
-from natpn_head.rows import Reading
+from natpn_head.data.rows import Reading
 
 # Of several residues, since a model that pools tokens may mind padding only at some lengths.
 PROBE_LENGTHS = (5, 7, 8, 10, 16)

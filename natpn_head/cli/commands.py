@@ -9,11 +9,11 @@ from typing import Any
 from tqdm.auto import tqdm
 
 import natpn_head as natpn
+from natpn_head.basics.notices import require, warn
 from natpn_head.cli import output
 from natpn_head.cli.data import Data
 from natpn_head.cli.layout import Layout
-from natpn_head.inputs.images import UnreadableImageError, open_image
-from natpn_head.notices import require, warn
+from natpn_head.data.images import UnreadableImageError, open_image
 
 RESULTS = ("value", "confidence", "familiarity", "decision")
 UNREADABLE = "unreadable"
@@ -43,7 +43,7 @@ def update(head: str, path: Path, layout: Layout, batch_size: int, device: str) 
     model = _open(head, device, in_place=True)
     data = _data(model, path, layout)
     inputs, labels = data.labelled(
-        model.task, model.classes or [], required=not model._keeps_classifier
+        model.task, model.classes or [], required=not model._adapter.keep_classifier
     )
     model.update(inputs, labels, batch_size=batch_size).save_pretrained(head)
     _say(f"Updated {head} with {_counted(model, inputs)}.")
@@ -124,7 +124,7 @@ def report(
 
 def export(head: str, out: Path) -> None:
     model = natpn.load(head)
-    if not hasattr(model, "export_onnx"):
+    if not isinstance(model, natpn.NatPNModel | natpn.NatPNHead):
         raise ValueError(f"{head} is an ensemble; export its members one by one.")
     model.float().export_onnx(out)
     _say(f"Exported to {out}; it agrees with PyTorch.")

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from natpn_head.basics.limits import MAX_FIELD
+from natpn_head.basics.notices import listed
 from natpn_head.cli.label_cells import parse_labels
 from natpn_head.cli.layout import Layout, Record, folded
 from natpn_head.cli.records import FOLDER_LABEL, IMAGE_COLUMN, Records
-from natpn_head.inputs.images import UnreadableImageError, open_image
-from natpn_head.limits import MAX_FIELD
-from natpn_head.notices import listed
+from natpn_head.data.images import UnreadableImageError, open_image
 
 PAIR_COLUMN = "text_pair"
 

@@ -7,7 +7,7 @@ from typing import TextIO
 
 import charset_normalizer
 
-from natpn_head.notices import warn
+from natpn_head.basics.notices import warn
 
 SAMPLE_BYTES = 2**18
 WINDOWS_WESTERN = "cp1252"

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from natpn_head.basics.limits import MAX_FIELD
+from natpn_head.basics.notices import listed
 from natpn_head.cli.decoding import open_text
 from natpn_head.cli.layout import Record, folded
-from natpn_head.limits import MAX_FIELD
-from natpn_head.notices import listed
 
 SEPARATORS = (",", ";", "\t", "|")
 # Stands for "no separator" in a file of one column, whose texts may hold any of the real ones.

@@ -6,9 +6,9 @@ import unicodedata
 from collections import defaultdict
 from typing import Any
 
+from natpn_head.basics.notices import listed, warn
 from natpn_head.families import families_for
 from natpn_head.labels import LabelSets
-from natpn_head.notices import listed, warn
 
 Cell = tuple[str, Any]  # (place, value)
 

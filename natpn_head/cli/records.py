@@ -8,10 +8,10 @@ from typing import Any
 
 from PIL import Image
 
+from natpn_head.basics.notices import listed, require, warn
 from natpn_head.cli.decoding import encoding_of, open_text
 from natpn_head.cli.delimited import read_delimited
 from natpn_head.cli.layout import Record
-from natpn_head.notices import listed, require, warn
 
 DELIMITED, JSON_LINES, PARQUET = (
     (".csv", ".tsv", ".txt", ".tab"),

@@ -1,6 +1,5 @@
-"""Normalized densities over the latent, and the evidence that they give."""
+"""Normalized densities, and the linear maps in front of them."""
 
-from natpn_head.density.budgets import BUDGETS
 from natpn_head.density.flow import FLOWS, Density
 
-__all__ = ["BUDGETS", "FLOWS", "Density"]
+__all__ = ["FLOWS", "Density"]

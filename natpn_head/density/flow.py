@@ -1,38 +1,32 @@
 """A normalized density: invertible layers onto a mixture. A new flow is a line in `FLOWS`."""
 
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Iterable
 
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
+from natpn_head.basics.part import Part
 from natpn_head.density.maf import MaskedAutoregressiveLayer
 from natpn_head.density.mixture import Mixture
 from natpn_head.density.radial import RadialLayer
-from natpn_head.part import Part
 
-# Each takes the width and its place in the stack, and starts as the identity.
-FLOWS: dict[str, Callable[[int, int], nn.Module]] = {
-    "radial": RadialLayer,
-    "maf": MaskedAutoregressiveLayer,
+# Each makes a layer that is the identity, from the width and its place in the stack.
+FLOWS: dict[str, Callable[[int, int, Generator], Part]] = {
+    "radial": RadialLayer.new,
+    "maf": MaskedAutoregressiveLayer.new,
 }
 
 
 class Density(Part):
-    def __init__(self, width: int, components: int, flow: str = "radial", layers: int = 0) -> None:
+    name = "density"
+
+    def __init__(self, base: Mixture, layers: Iterable[Part] = ()) -> None:
         super().__init__()
-        self.width, self.flow = width, flow
-        self.layers = nn.ModuleList(FLOWS[flow](width, index) for index in range(layers))
-        self.base = Mixture(components)
+        self.layers, self.base = nn.ModuleList(layers), base
 
-    def settings(self) -> dict[str, Any]:
-        sizes = {"width": self.width, "components": self.base.components}
-        return {**sizes, "flow": self.flow, "layers": len(self.layers)}
-
-    @classmethod
-    def onto(cls, base: Mixture, flow: str = "radial", layers: int = 0) -> Self:
-        density = cls(base.weight.shape[1], base.components, flow, layers)
-        density.base = base
-        return density
+    def with_layers(self, flow: str, count: int, random: Generator) -> "Density":
+        """The same density, with layers to be trained."""
+        width = self.base.weight.shape[1]
+        return Density(self.base, [FLOWS[flow](width, index, random) for index in range(count)])
 
     def forward(self, z: Tensor) -> Tensor:
         """(..., H) to the (...) log density."""

@@ -1,16 +1,16 @@
 """The map from the backbone's features to the coordinates that the densities live in."""
 
 import contextlib
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from natpn_head.basics.limits import MIN_SPREAD
+from natpn_head.basics.part import Part
 from natpn_head.density.moments import Moments
 from natpn_head.density.reductions import length
-from natpn_head.limits import MIN_SPREAD
-from natpn_head.part import Part
 
 # Below this width the length of a latent is signal, and is not divided out.
 MIN_EMBEDDING_WIDTH = 128
@@ -44,16 +44,14 @@ def directions(features: Tensor) -> Tensor:
 class LatentMap(Part):
     """w = A(a − mean a), where a is x/‖x‖ for an embedding and x itself otherwise."""
 
+    name = "latent_map"
     centre: Tensor
     whitening: Tensor
 
-    def __init__(self, unit: bool) -> None:
+    def __init__(self, unit: bool, centre: Tensor, whitening: Tensor) -> None:
         super().__init__()
         self.unit = unit
-        self.declare("centre", "whitening")
-
-    def settings(self) -> dict[str, Any]:
-        return {"unit": self.unit}
+        self.keep(centre=centre, whitening=whitening)
 
     def forward(self, features: Tensor) -> Tensor:
         """(..., D) to (..., H)."""
@@ -74,7 +72,6 @@ class LatentMap(Part):
         `scales` are the columns' units, or None for the moments of an embedding's directions.
         With `width`, only that many directions of greatest total variance are kept.
         """
-        latent_map = cls(unit=scales is None)
         overall = moments.pooled()
         units = torch.ones(len(moments.scatter)) if scales is None else scales
         within, total = (
@@ -89,9 +86,7 @@ class LatentMap(Part):
         typical = max(float(variances.mean()), 1e-4 * float(total.diagonal().mean())) or 1.0
         axes = axes if kept is None else kept @ axes
         whitening = axes / ((1 - shrinkage) * variances + shrinkage * typical).sqrt()
-        latent_map.centre = overall.means[0]
-        latent_map.whitening = (whitening / units[:, None]).T.contiguous()
-        return latent_map
+        return cls(scales is None, overall.means[0], (whitening / units[:, None]).T.contiguous())
 
 
 def principal_axes(covariance: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,12 +4,12 @@ import math
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 from torch.nn import functional
 
+from natpn_head.basics.part import Part
 from natpn_head.density.moments import group_means
 from natpn_head.density.reductions import length, log_sum_exp, plus_squares
-from natpn_head.part import Part
 
 # Of the total variance. Tighter components would cancel in float32 when the square is expanded.
 MIN_VARIANCE_SHARE = 1e-3
@@ -22,14 +22,17 @@ class Mixture(Part):
     projections. `weight` and `bias` hold the K linear terms, then the K·r projections.
     """
 
+    name = "mixture"
     weight: Tensor
     bias: Tensor
     half_precision: Tensor
 
-    def __init__(self, components: int) -> None:
+    def __init__(
+        self, components: int, weight: Tensor, bias: Tensor, half_precision: Tensor
+    ) -> None:
         super().__init__()
         self.components = components
-        self.declare("weight", "bias", "half_precision")
+        self.keep(weight=weight, bias=bias, half_precision=half_precision)
 
     def forward(self, z: Tensor) -> Tensor:
         """(..., H) to the (...) log density."""
@@ -52,11 +55,9 @@ class Mixture(Part):
         factors = axes * (spreads / (1 + spreads) / (2 * variance)).sqrt()[..., None]
         log_volume = width * math.log(2 * math.pi * variance) + spreads.log1p().sum(-1)
         constants = -0.5 * (log_volume + means.square().sum(-1) / variance) - math.log(count)
-        mixture = cls(count)
-        mixture.weight = torch.cat([means / variance, factors.flatten(0, 1)])
-        mixture.bias = torch.cat([constants, -(factors * means[:, None]).sum(-1).flatten()])
-        mixture.half_precision = means.new_tensor(0.5 / variance)
-        return mixture
+        weight = torch.cat([means / variance, factors.flatten(0, 1)])
+        bias = torch.cat([constants, -(factors * means[:, None]).sum(-1).flatten()])
+        return cls(count, weight, bias, means.new_tensor(0.5 / variance))
 
     @classmethod
     def round(cls, means: Tensor, variance: float) -> Self:
@@ -64,7 +65,7 @@ class Mixture(Part):
         return cls.of(means, variance, means[:, None][:, :0], means[:, :0])
 
     @classmethod
-    def fit(cls, z: Tensor, assignment: Tensor, rank: int) -> Self:
+    def fit(cls, z: Tensor, assignment: Tensor, rank: int, random: Generator) -> Self:
         """One component per distinct value of `assignment`: half pooled variance, half its own."""
         _, assignment, counts = assignment.unique(return_inverse=True, return_counts=True)
         means = group_means(z, assignment, len(counts))
@@ -75,8 +76,18 @@ class Mixture(Part):
         axes, spreads = z.new_zeros(len(means), rank, z.shape[1]), z.new_zeros(len(means), rank)
         for index, rows in enumerate(assignment.argsort(stable=True).split(counts.tolist())):
             if kept := min(rank, len(rows) - 1):
-                searched = min(kept + 8, len(rows), z.shape[1])
-                _, singular, directions = torch.svd_lowrank(residuals[rows], searched, niter=3)
-                axes[index, :kept] = directions.T[:kept]
+                singular, directions = _leading_directions(residuals[rows], kept + 8, random)
+                axes[index, :kept] = directions[:kept]
                 spreads[index, :kept] = singular[:kept].square() / (len(rows) * pooled)
         return cls.of(means, pooled / 2, axes, spreads)
+
+
+def _leading_directions(rows: Tensor, count: int, random: Generator) -> tuple[Tensor, Tensor]:
+    """A randomized SVD. `torch.svd_lowrank` would draw from the global generator."""
+    if count < min(rows.shape):
+        basis = torch.randn(len(rows), count, generator=random)
+        for _ in range(4):
+            basis = torch.linalg.qr(rows @ torch.linalg.qr(rows.T @ basis).Q).Q
+        rows = basis.T @ rows
+    directions, singular, _ = torch.linalg.svd(rows.T, full_matrices=False)
+    return singular, directions.T

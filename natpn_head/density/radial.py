@@ -1,19 +1,29 @@
 """The radial flow of Rezende and Mohamed: each layer pulls or pushes space around one point."""
 
+from typing import Self
+
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 from torch.nn import functional
 
+from natpn_head.basics.part import Part
 
-class RadialLayer(nn.Module):
+
+class RadialLayer(Part):
     """z + β(z − z₀)/(α + ‖z − z₀‖), with α > 0 and β > −α, so that it is invertible."""
 
-    def __init__(self, width: int, index: int) -> None:
+    name = "radial"
+
+    def __init__(self, centre: Tensor, raw_alpha: Tensor, raw_beta: Tensor) -> None:
         super().__init__()
-        self.centre = nn.Parameter(torch.randn(width))
-        # Equal values make β = 0: a new layer is the identity.
-        self.raw_alpha = nn.Parameter(torch.zeros(()))
-        self.raw_beta = nn.Parameter(torch.zeros(()))
+        self.centre, self.raw_alpha, self.raw_beta = map(
+            nn.Parameter, (centre, raw_alpha, raw_beta)
+        )
+
+    @classmethod
+    def new(cls, width: int, index: int, random: Generator) -> Self:
+        # Equal values make β = 0, which is the identity.
+        return cls(torch.randn(width, generator=random), torch.zeros(()), torch.zeros(()))
 
     def forward(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """(..., H) to (..., H), and the (...) log determinant."""

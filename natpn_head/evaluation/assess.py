@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from natpn_head.calibration import DECISIONS
+from natpn_head.data.rows import Scores
 from natpn_head.evaluation import metrics
 from natpn_head.evaluation.comparison import OURS, Comparison
 from natpn_head.evaluation.result import Details, Evaluation, Example
 from natpn_head.evaluation.verdict import verdict_of
-from natpn_head.families.base import ClassFamily
 from natpn_head.prediction import Prediction
-from natpn_head.rows import Scores
 
 LEVEL = 0.9
 PLOTTED_LEVELS = (0.1, 0.3, 0.5, 0.7, 0.8, LEVEL, 0.95)
@@ -44,7 +43,7 @@ def assess(
     )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # too few rows for a level shows in the coverage itself
-        measure = _of_classes if isinstance(family, ClassFamily) else _of_numbers
+        measure = _of_numbers if prediction.probs is None else _of_classes
         found = {"rows": len(rows), **measure(prediction, targets, errors, details)}
     found["log_loss"] = float(family.log_loss(rows.estimate, rows.log_evidence, targets).mean())
     found["accepted"] = float((decisions == "accept").mean())
@@ -74,7 +73,6 @@ def _metric_name(method: str) -> str:
 def _of_classes(
     p: Prediction, targets: Tensor, errors: Tensor, details: Details
 ) -> dict[str, float]:
-    assert isinstance(p._family, ClassFamily)
     assert p.probs is not None
     members, sets = p._family.members(targets), p._set_members(LEVEL)
     details.confidence, right = details.trust, 1 - details.errors

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from natpn_head.density.latent_map import column_scales, directions, principal_axes
 from natpn_head.density.moments import Moments
-from natpn_head.training.sample import Sample
+from natpn_head.fitting.sample import Sample
 
 Score = Callable[[Tensor], Tensor]
 

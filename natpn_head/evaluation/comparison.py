@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from natpn_head.calibration import at_most
-from natpn_head.config import HeadConfig
+from natpn_head.data.rows import Scores, at_most
 from natpn_head.evaluation.baselines import distance_baselines
 from natpn_head.evaluation.metrics import auroc
-from natpn_head.fitted import FittedHead
-from natpn_head.rows import Scores
-from natpn_head.training.recipe import fit_head
-from natpn_head.training.sample import Sample
+from natpn_head.fitting.context import Context
+from natpn_head.fitting.fit import fit_head
+from natpn_head.fitting.sample import Sample
+from natpn_head.network import PosteriorNetwork
+from natpn_head.state import FitState
 
 OURS = "NatPN"
 HIDDEN_SHARE, ROUNDS = 0.25, 3
@@ -34,31 +34,24 @@ def of_own_score(familiar: Scores, unfamiliar: Scores) -> Comparison:
 
 
 def compare(
-    head: FittedHead,
-    sample: Sample,
-    task: str,
-    config: HeadConfig,
-    familiar: Scores,
-    unfamiliar: Scores | None,
+    state: FitState, context: Context, familiar: Scores, unfamiliar: Scores | None
 ) -> Comparison | None:
     """None where there are neither unfamiliar inputs nor enough classes to hide some."""
+    sample = state.memory.sample("evaluate")
     rows, targets = _some(familiar).with_labels()
     if unfamiliar is not None:
-        return _on(head.on_cpu(), sample, rows, _some(unfamiliar))
+        return _on(state.network.on_cpu(), sample, rows, _some(unfamiliar))
     present = targets.unique() if sample.classes else targets[:0]
     if sample.classes < 3 or len(present) < 2:
         return None
     count = max(1, min(round(HIDDEN_SHARE * len(present)), sample.classes - 2))
-    shuffled = present[
-        torch.randperm(len(present), generator=torch.Generator().manual_seed(config.seed))
-    ]
+    shuffled = present[torch.randperm(len(present), generator=context.random)]
     rounds = []
     for hidden in shuffled[: len(present) // count * count].split(count)[:ROUNDS]:
         kept = torch.isin(torch.arange(sample.classes), hidden, invert=True).nonzero()[:, 0]
-        labels = replace(head.labels, classes=[head.labels.classes[index] for index in kept])
         rest = sample.keeping(kept)
         if len(rest.table):
-            stand_in = fit_head(rest, labels, task, replace(config, shift_signal=False))
+            stand_in = fit_head(rest, state.labels.only(kept.tolist()), context).network
             seen = rows if rows.logits is None else replace(rows, logits=rows.logits[:, kept])
             is_hidden = torch.isin(targets, hidden)
             rounds.append(_on(stand_in, rest, seen.take(~is_hidden), seen.take(is_hidden)))
@@ -72,12 +65,14 @@ def _some(scores: Scores) -> Scores:
 
 
 @torch.no_grad()
-def _on(head: FittedHead, sample: Sample, familiar: Scores, unfamiliar: Scores) -> Comparison:
+def _on(
+    network: PosteriorNetwork, sample: Sample, familiar: Scores, unfamiliar: Scores
+) -> Comparison:
     baselines = distance_baselines(sample)
 
     def scores_of(rows: Scores) -> dict[str, Tensor]:
         assert rows.latent is not None
-        estimate, log_evidence = head.network(rows.latent, rows.logits)
+        estimate, log_evidence = network(rows.reading())
         scores = {OURS: log_evidence}
         if sample.classes:
             log_probs = estimate if rows.logits is None else rows.logits.nan_to_num()

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from natpn_head.basics.notices import require
 from natpn_head.evaluation import metrics
 from natpn_head.evaluation.comparison import OURS
 from natpn_head.evaluation.result import Details
-from natpn_head.notices import require
 
 BLUE, ORANGE, GREY = "#2563a8", "#d9731a", "#8b939c"
 PLOTTED_INTERVALS = 120

@@ -8,10 +8,10 @@ from pathlib import Path
 import jinja2
 from PIL import Image, ImageOps
 
+from natpn_head.basics.files import write_atomically
+from natpn_head.basics.text_table import format_value
 from natpn_head.evaluation.plots import plots_of
 from natpn_head.evaluation.result import Details
-from natpn_head.saving.files import write_atomically
-from natpn_head.text_table import format_value
 
 THUMBNAIL = (96, 96)
 MEANINGS = {

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from natpn_head.text_table import format_table
+from natpn_head.basics.text_table import format_table
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,11 @@ class Details:
 
 
 class Evaluation(Mapping[str, float]):
-    """Metrics by name. It prints as a table under the `verdict`."""
+    """What `evaluate` returns: metrics by name. It prints as a table under its `verdict`.
+
+    >>> head.evaluate(fresh_features, labels)["accuracy"]
+    1.0
+    """
 
     def __init__(self, metrics: dict[str, float], verdict: str, details: Details) -> None:
         self._metrics, self.verdict, self._details = metrics, verdict, details
@@ -58,7 +62,13 @@ class Evaluation(Mapping[str, float]):
         return f"{self.verdict}\n\n{format_table(['metric', 'value'], list(self.items()))}"
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
-        """Writes the report: one self-contained page."""
+        """Writes the report, as one self-contained page.
+
+        Args:
+            path: The file.
+
+        >>> head.evaluate(fresh_features, labels).save_html("report.html")
+        """
         from natpn_head.evaluation.report import write_report
 
         write_report(Path(path), self._metrics, self.verdict, self._details)

@@ -27,12 +27,12 @@ def _quality(found: dict[str, float]) -> str:
     )
 
 
-def _alarms(found: dict[str, float], budget: float) -> str:
+def _alarms(found: dict[str, float], allowed: float) -> str:
     said = f"It calls {found['false_alarms']:.1%} of them unfamiliar or shifted"
-    noise = 3 * math.sqrt(budget * (1 - budget) / found["rows"])
-    if found["false_alarms"] > 1.2 * budget + noise:
-        return f"{said}, well over the budget of {budget:.1%}: calibrate on rows like these."
-    return f"{said}, against a budget of {budget:.1%}."
+    noise = 3 * math.sqrt(allowed * (1 - allowed) / found["rows"])
+    if found["false_alarms"] > 1.2 * allowed + noise:
+        return f"{said}, well over the budget of {allowed:.1%}: calibrate on rows like these."
+    return f"{said}, against a budget of {allowed:.1%}."
 
 
 def _detection(details: Details) -> str:

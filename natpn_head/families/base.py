@@ -13,8 +13,8 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
+from natpn_head.basics.part import Part
 from natpn_head.labels import Labels
-from natpn_head.part import Part
 
 # Inside the posterior only. e^30 leaves room for any product that the closed forms take.
 MAX_LOG_EVIDENCE = 30.0
@@ -33,13 +33,10 @@ class Posterior(Protocol):
 class Family(Part, ABC):
     """A target distribution with its conjugate prior."""
 
-    name: ClassVar[str]
     task: ClassVar[str]
     labels: ClassVar[type[Labels]]
     # Whether the spread is a parameter of the likelihood, rather than a recalibration of it.
     needs_spread: ClassVar[bool] = False
-    # Whether every row belongs to exactly one class, by which the density can group rows.
-    partitions_rows: ClassVar[bool] = False
     # Whether the outputs are logits, whose scale is a temperature.
     tempered: ClassVar[bool] = False
     # Whether a backbone's own outputs have one obvious meaning for this family.
@@ -52,8 +49,10 @@ class Family(Part, ABC):
         self.shape, self.classes = tuple(shape), classes
         self.register_buffer("log_spread", torch.zeros(self.shape))
 
-    def settings(self) -> dict[str, Any]:
-        return {"shape": list(self.shape), "classes": self.classes}
+    @property
+    def strata(self) -> int:
+        """How many classes the rows fall into; 0 where a row does not have exactly one."""
+        return 0
 
     @property
     def stages(self) -> tuple[int, ...]:
@@ -123,6 +122,18 @@ class Family(Part, ABC):
         """What `forward` returns as logits."""
         return self.value(estimate, log_evidence)
 
+    def probs(self, estimate: Tensor, log_evidence: Tensor) -> Tensor | None:
+        """(..., C) posterior mean; None where the target has no classes."""
+        return None
+
+    def confidence(self, probs: Any) -> Tensor | None:
+        """(...) probability that the prediction is right; None where the target has no classes."""
+        return None
+
+    def members(self, targets: Tensor) -> Tensor:
+        """Targets as columns: for classes, a (..., C) boolean mask."""
+        return targets
+
     def total(self, per_target: Tensor) -> Tensor:
         """Sums a quantity over a row's several targets."""
         return per_target.sum(-1) if self.shape else per_target
@@ -178,10 +189,6 @@ class ClassFamily(Family):
     @abstractmethod
     def confidence(self, probs: Tensor) -> Tensor:
         """(...) probability that the prediction is right."""
-
-    @abstractmethod
-    def members(self, targets: Tensor) -> Tensor:
-        """Targets as a (..., C) boolean mask."""
 
     def label_scores(self, estimate: Tensor, log_evidence: Tensor) -> Tensor:
         """(..., C) nonconformity of each label; −∞ for those that every set must hold."""

@@ -36,7 +36,10 @@ class CategoricalFamily(ClassFamily):
     name = "categorical"
     task = "classification"
     labels = ClassLabels
-    partitions_rows = True
+
+    @property
+    def strata(self) -> int:
+        return self.classes
 
     @property
     def log_prior_evidence(self) -> float:

@@ -118,9 +118,6 @@ class NormalFamily(Family):
         super().__init__(shape)
         self._set_units(np.asarray(centre), np.asarray(deviation))
 
-    def settings(self) -> dict[str, Any]:
-        return {**super().settings(), "centre": self.centre, "deviation": self.deviation}
-
     @property
     def stages(self) -> tuple[int, ...]:
         return super().stages * 2

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -78,22 +78,34 @@ class Labels(ABC):
 
     has_classes: ClassVar[bool] = False
 
-    def settings(self) -> dict[str, Any]:
-        return asdict(self)
-
     def learn(self, rows: list[Any]) -> Self:
         """Checks every row, and returns the labels grown to cover them."""
         if not self.per_position:
             return self._learn(rows, _row)
+        learned = self._learn_positions(rows, self)
+        # Only now does it show whether 255 is a class, or marks the pixels to ignore.
+        is_class = len(self.classes) <= VOID_PIXEL < len(learned.classes)
+        return self._learn_positions(rows, learned) if is_class else learned
+
+    def _learn_positions(self, rows: list[Any], reader: "Labels") -> Self:
         values: list[Any] = []
         owners: list[int] = []
         for index, row in enumerate(rows):
-            present = self._distinct(self._positions(row, index)[0])
+            present = self._distinct(reader._positions(row, index)[0])
             values += present
             owners += [index] * len(present)
         if not values:
             raise ValueError("Every position is ignored; label at least some tokens or pixels.")
         return self._learn(values, lambda i: _row(owners[i]))
+
+    def check_known(self, rows: list[Any]) -> None:
+        """Raises at the first label that is not valid, or is of another class than ours."""
+        flat = self.learn(rows).classes[len(self.classes) :] if self.per_position else rows
+        replace(self, per_position=False).encode(flat)
+
+    def only(self, indices: Iterable[int]) -> Self:
+        """With only the classes at these indices."""
+        return replace(self, classes=[self.classes[index] for index in indices])
 
     def encode(self, rows: list[Any]) -> Tensor:
         """(rows, ...) targets."""

@@ -8,31 +8,32 @@ import torch
 from torch import Tensor, nn
 
 from natpn_head.adapter import Adapter, adapters
-from natpn_head.fingerprint import Fingerprint
-from natpn_head.notices import warn
+from natpn_head.basics.notices import warn
+from natpn_head.encoding.fingerprint import Fingerprint
 from natpn_head.saving.folder import Reader, Writer
+from natpn_head.saving.schema import Backbone
 
 OPTIONS = ("task", "keep_classifier", "layer", "pooling")
 
 
-def describe_backbone(adapter: Adapter, writer: Writer, is_tuned: bool) -> dict[str, Any]:
+def describe_backbone(adapter: Adapter, writer: Writer, is_tuned: bool) -> Backbone:
     source, differing = _source_and_difference(adapter)
     fingerprint = Fingerprint.of(adapter.weights())
-    return {
-        "adapter": next(name for name, kind in adapters() if kind is type(adapter)),
-        "class": type(adapter.backbone).__name__,
-        "name": source and source.get("name"),
-        "revision": source and source.get("revision"),
-        "fingerprint": fingerprint.digest(),
-        "fingerprint_file": writer.add_tensors("fingerprint", vars(fingerprint)),
-        "source": source,
-        "dtype": str(adapter.placement()[1]).removeprefix("torch."),
-        "tuned": is_tuned,
-        "weights": writer.add_tensors("backbone", differing) if differing else None,
-        "processor": writer.add_folder("processor", adapter.save_processor),
-        "options": {name: getattr(adapter, name) for name in OPTIONS},
-        "plan": adapter.plan,
-    }
+    return Backbone(
+        adapter=next(name for name, kind in adapters() if kind is type(adapter)),
+        class_name=type(adapter.backbone).__name__,
+        name=(source or {}).get("name"),
+        revision=(source or {}).get("revision"),
+        fingerprint=fingerprint.digest(),
+        fingerprint_file=writer.add_tensors("fingerprint", vars(fingerprint)),
+        source=source,
+        dtype=str(adapter.placement()[1]).removeprefix("torch."),
+        tuned=is_tuned,
+        weights=writer.add_tensors("backbone", differing) if differing else None,
+        processor=writer.add_folder("processor", adapter.save_processor),
+        options={name: getattr(adapter, name) for name in OPTIONS},
+        plan=adapter.plan,
+    )
 
 
 def _source_and_difference(adapter: Adapter) -> tuple[dict[str, Any] | None, dict[str, Tensor]]:
@@ -63,26 +64,26 @@ def _source_and_difference(adapter: Adapter) -> tuple[dict[str, Any] | None, dic
 
 
 def restore_adapter(
-    description: Mapping[str, Any], reader: Reader, backbone: nn.Module | None, processor: Any
+    description: Backbone, reader: Reader, backbone: nn.Module | None, processor: Any
 ) -> Adapter:
-    kind = dict(adapters()).get(description["adapter"])
+    kind = dict(adapters()).get(description.adapter)
     if kind is None:
-        raise ValueError(f"This head needs the adapter {description['adapter']!r}; install it.")
+        raise ValueError(f"This head needs the adapter {description.adapter!r}; install it.")
     if processor is None:
-        if description["processor"] is None:
+        if description.processor is None:
             raise ValueError(
                 "This head was fitted with your own preprocessing, which cannot be saved. Pass it "
                 "again: load(path, processor=...)."
             )
-        processor = kind.load_processor(reader.subfolder(description["processor"]))
-    fingerprint = Fingerprint(**reader.tensors(description["fingerprint_file"]))
+        processor = kind.load_processor(reader.subfolder(description.processor))
+    fingerprint = Fingerprint(**reader.tensors(description.fingerprint_file))
     is_given = backbone is not None
 
     def wrapped(module: nn.Module) -> Adapter | None:
         if not kind.accepts(module):
             return None
-        adapter = kind(module, processor=processor, **description["options"])
-        adapter.plan = copy.deepcopy(description["plan"])
+        adapter = kind(module, processor=processor, **description.options)
+        adapter.plan = copy.deepcopy(description.plan)
         if not fingerprint.matches(Fingerprint.of(adapter.weights())):
             adapter.release()
             return None
@@ -92,42 +93,42 @@ def restore_adapter(
     if backbone is not None and (adapter := wrapped(backbone)):
         return adapter
     # Saved weights go into a given module only where it could not have held them already.
-    if description["weights"] and is_given and (description["tuned"] or not description["source"]):
-        backbone = _with_weights(copy.deepcopy(backbone), reader.tensors(description["weights"]))
+    if description.weights and is_given and (description.tuned or not description.source):
+        backbone = _with_weights(copy.deepcopy(backbone), reader.tensors(description.weights))
         if backbone is not None and (adapter := wrapped(backbone)):
-            if not description["tuned"]:
+            if not description.tuned:
                 warn(
                     "The backbone given has other weights than the head was fitted on, so a copy "
                     "of it with the saved weights is used; it is model.backbone."
                 )
             return adapter
     if not is_given:
-        saved = reader.tensors(description["weights"]) if description["weights"] else {}
+        saved = reader.tensors(description.weights) if description.weights else {}
         backbone = _with_weights(_rebuilt(kind, description), saved)
         if backbone is not None and (adapter := wrapped(backbone)):
             return adapter
     raise ValueError(
         f"The backbone {'given' if is_given else 'at its source'} has other weights than the head "
-        f"was fitted on ({description['name'] or description['class']}, fingerprint "
-        f"{description['fingerprint']}). Pass those weights as backbone=, or fit again."
+        f"was fitted on ({description.name or description.class_name}, fingerprint "
+        f"{description.fingerprint}). Pass those weights as backbone=, or fit again."
     )
 
 
-def _rebuilt(kind: type[Adapter], description: Mapping[str, Any]) -> nn.Module:
-    if description["source"] is None:
+def _rebuilt(kind: type[Adapter], description: Backbone) -> nn.Module:
+    if description.source is None:
         raise ValueError(
-            f"The code of this head's backbone, a {description['class']}, is not saved with it. "
+            f"The code of this head's backbone, a {description.class_name}, is not saved with it. "
             "Build the module and pass it: load(path, backbone=module)."
         )
     try:
         with torch.random.fork_rng(devices=[]):
-            backbone = kind.rebuild(description["source"], download=True)
+            backbone = kind.rebuild(description.source, download=True)
     except OSError as error:
         raise OSError(
-            f"Cannot open this head's backbone, {description['name']}. If it has moved, pass it: "
+            f"Cannot open this head's backbone, {description.name}. If it has moved, pass it: "
             f"load(path, backbone=...). {error}"
         ) from error
-    dtype = getattr(torch, description["dtype"])
+    dtype = getattr(torch, description.dtype)
     return backbone if next(backbone.parameters()).dtype == dtype else backbone.to(dtype)
 
 

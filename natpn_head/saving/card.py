@@ -3,23 +3,26 @@
 import html
 import json
 import re
-from typing import Any
+
+from natpn_head.saving import schema
 
 SHOWN_CLASSES = 200
 
 
-def model_card(description: dict[str, Any]) -> str:
-    first = description.get("members", [description])[0]
-    head, backbone = first["head"], first.get("backbone", {})
-    calibration = description.get("calibration") or head["calibration"]
+def model_card(saved: schema.Saved, family: str, guarantees: dict[str, float | None] | None) -> str:
+    members = saved.members if isinstance(saved, schema.Ensemble) else []
+    first = saved.members[0] if isinstance(saved, schema.Ensemble) else saved
+    backbone = "none: it takes features"
+    if isinstance(first, schema.Model):
+        backbone = first.backbone.name or first.backbone.class_name
     facts = {
-        "Task": description["task"],
-        "Target family": head["network"]["family"]["name"],
-        "Members": len(description.get("members", [])) or None,
-        "Backbone": backbone.get("name") or backbone.get("class") or "none: it takes features",
-        "False-alarm budget": calibration["false_alarm"],
-        "Error budget among accepted inputs": calibration["max_error"],
-        "Thresholds": "guaranteed by calibrate" if calibration["guaranteed"] else "approximate",
+        "Task": saved.task,
+        "Target family": family,
+        "Members": len(members) or None,
+        "Backbone": backbone,
+        "Thresholds": "guaranteed by calibrate" if guarantees else "approximate",
+        "False alarms, at most": guarantees and guarantees["false_alarm"],
+        "Errors among accepted inputs, at most": guarantees and guarantees["max_error"],
     }
     lines = [
         "---\nlibrary_name: natpn-head\ntags:\n- uncertainty\n- out-of-distribution-detection\n---",
@@ -34,7 +37,7 @@ def model_card(description: dict[str, Any]) -> str:
         "rows can be partly recovered. Only `update`, `remove_labels` and `evaluate` need it, so "
         "it may be deleted before sharing. The head's kernel density holds such latents too.",
     ]
-    if classes := head["labels"]["classes"]:
+    if classes := first.head.labels.classes:
         # JSON on one indented line is a code block whatever the labels hold.
         shown = json.dumps(classes[:SHOWN_CLASSES], ensure_ascii=False)
         shown = re.sub(r"[<>`\x85\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", shown)

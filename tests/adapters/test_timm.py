@@ -8,7 +8,7 @@ from PIL import Image
 from samples import QUIET, accuracy, assert_same, pictures, same_weights, vision_model, weights_of
 
 import natpn_head as natpn
-from natpn_head.inputs.images import open_image
+from natpn_head.data.images import open_image
 
 pytestmark = pytest.mark.filterwarnings("ignore:Only")
 

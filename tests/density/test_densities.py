@@ -5,18 +5,21 @@ import torch
 from samples import blobs
 from scipy import stats
 
-from natpn_head.density import BUDGETS, FLOWS, Density
-from natpn_head.density.contrast import Contrast
+from natpn_head.density import FLOWS, Density
 from natpn_head.density.mixture import Mixture
 from natpn_head.density.moments import Moments
+from natpn_head.evidence import BUDGETS, Views
+from natpn_head.evidence.contrast import Contrast
+
+RANDOM = torch.default_generator
 
 
 def base_of(kind):
     points, labels = blobs(90, 2, gap=3)
     return {
         "standard": lambda: Mixture.round(torch.zeros(1, 2), 1.0),
-        "classes": lambda: Mixture.fit(points, labels, 2),
-        "no classes": lambda: Mixture.fit(points / 2, 0 * labels, 1),
+        "classes": lambda: Mixture.fit(points, labels, 2, RANDOM),
+        "no classes": lambda: Mixture.fit(points / 2, 0 * labels, 1, RANDOM),
         "kernels": lambda: Mixture.round(points, 0.2),
     }[kind]()
 
@@ -31,7 +34,7 @@ def disturbed(density):
 @pytest.mark.parametrize("flow", FLOWS)
 @pytest.mark.parametrize("base", ["standard", "classes", "no classes", "kernels"])
 def test_integrates_to_one(flow, base):
-    density = disturbed(Density.onto(base_of(base), flow, 3))
+    density = disturbed(Density(base_of(base)).with_layers(flow, 3, RANDOM))
     axis = torch.linspace(-16, 16, 321)
     grid = torch.cartesian_prod(axis, axis)
     with torch.no_grad():
@@ -42,7 +45,7 @@ def test_integrates_to_one(flow, base):
 @pytest.mark.parametrize("flow", FLOWS)
 @pytest.mark.parametrize("width", [1, 5])
 def test_a_layer_starts_as_the_identity_and_reports_its_jacobian(flow, width):
-    layer, z = FLOWS[flow](width, 1), torch.randn(width)
+    layer, z = FLOWS[flow](width, 1, RANDOM), torch.randn(width)
     torch.testing.assert_close(layer(z)[0], z)
     jacobian = (
         torch.autograd.functional.jacobian(lambda x: layer(x)[0], z) if disturbed(layer) else None
@@ -54,7 +57,7 @@ def test_a_component_has_half_the_pooled_and_half_its_own_covariance():
     z = torch.randn(200, 3) @ torch.randn(3, 3)
     own = z.T.cov(correction=0).double()
     truth = stats.multivariate_normal(z.mean(0), (own + own.diag().mean() * torch.eye(3)) / 2)
-    ours = Mixture.fit(z, torch.zeros(200, dtype=torch.long), 3)(z[:9])
+    ours = Mixture.fit(z, torch.zeros(200, dtype=torch.long), 3, RANDOM)(z[:9])
     assert ours.tolist() == pytest.approx(truth.logpdf(z[:9]), abs=1e-3)
 
 
@@ -65,7 +68,7 @@ def test_contrast_is_a_log_ratio_of_two_densities():
     classes = sum(stats.multivariate_normal(mean).pdf(w) for mean in means)
     overall = stats.multivariate_normal(cov=torch.eye(5) + means.T @ means / 3).logpdf(w)
     gap = (
-        Contrast.fit(w, labels, torch.ones(5))(w)
+        Contrast.of(w, labels, torch.ones(5))(Views.of(None, w, None))
         - torch.tensor(classes).log()
         + torch.tensor(overall)
     )

@@ -4,10 +4,12 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import timm
+import torch
 import transformers
 from samples import (
     QUIET,
@@ -171,3 +173,97 @@ def test_labels_stay_text_in_the_model_card(tmp_path):
     card = (tmp_path / "README.md").read_text()
     assert json.loads(card.splitlines()[-1]) == ["<script>", "```\n# big", "b"]
     assert "<script>" not in card
+
+
+def test_a_tilde_means_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    model = natpn.attach(mlp(8)).fit(X, Y, cache_dir="~/cache", **QUIET)
+    model.save_pretrained("~/head")
+    model.evaluate(X + 0.1, Y, 9 * X, **QUIET).save_html("~/report.html")
+    assert natpn.load("~/head", model.backbone).classes == [0, 1, 2]
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]
+
+
+def test_readers_get_one_whole_head_beside_two_writers(saved):
+    heads = [NatPNHead().fit(X + shift, Y + shift, **QUIET) for shift in (0, 3)]
+
+    def read():
+        for _ in range(40):
+            head = natpn.load(saved)
+            assert_same(head.predict(X), heads[head.classes[0] > 0].predict(X), 0)
+            assert head._head.memory.kept is not None
+
+    def write(head):
+        for _ in range(25):
+            head.save_pretrained(saved)
+
+    with ThreadPoolExecutor(3) as pool:
+        for job in [pool.submit(read), *(pool.submit(write, head) for head in heads)]:
+            job.result()
+    assert len(list(saved.iterdir())) == 4
+
+
+def test_what_a_killed_save_left_is_cleared(saved, tmp_path_factory):
+    other = tmp_path_factory.mktemp("other")
+    NatPNHead().fit(X + 1, Y, **QUIET).save_pretrained(other)
+    before = sorted(saved.iterdir())
+    for file in other.glob("*.safetensors"):
+        shutil.copy(file, saved)
+    shutil.copytree(other, saved / ".saving-k1ll3d.partial")
+    (saved / ".natpn_config.json.0a1b2c3d.partial").write_text("{")
+    (saved / ".saving.lock").touch()
+    natpn.load(saved).save_pretrained(saved)
+    assert sorted(saved.iterdir()) == before
+
+
+def test_a_full_disk_is_an_os_error_that_names_the_folder(saved):
+    resource, head = pytest.importorskip("resource"), NatPNHead().fit(X, Y + 3, **QUIET)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=saved.name):
+            head.save_pretrained(saved)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert natpn.load(saved).classes == [0, 1, 2]
+    assert len(list(saved.iterdir())) == 4
+
+
+@pytest.mark.parametrize(
+    ("place", "value"),
+    [
+        ("head.labels.classes", [9, 0, 1, 2]),
+        ("head.labels.classes", [0, 0, 2]),
+        ("head.labels.classes", "abc"),
+        ("head.labels.shape", [2]),
+        ("head.network.width", 9),
+        ("head.network.width", "8"),
+        ("head.network.family.classes", 4),
+        ("head.network.decoder", None),
+        ("head.network.evidence.weights", {"tensor": "sketching"}),
+        ("head.calibration.signal_widths", [["evidence", 1]]),
+        ("memory.classes", 2),
+        ("task", "regression"),
+        ("stale", "no"),
+    ],
+)
+def test_a_manifest_that_contradicts_its_tensors_is_refused(saved, place, value):
+    manifest = inner = json.loads((saved / "natpn_config.json").read_text())
+    *parents, name = place.split(".")
+    for parent in parents:
+        inner = inner[parent]
+    assert name in inner
+    inner[name] = value
+    (saved / "natpn_config.json").write_text(json.dumps(manifest))
+    with pytest.raises(ValueError, match=r"natpn_config\.json"):
+        natpn.load(saved)
+
+
+def test_an_ensemble_takes_a_backbone_for_each_member(tmp_path):
+    backbones = [mlp(8), torch.nn.Sequential(torch.nn.Linear(8, 5), torch.nn.Tanh())]
+    joined = natpn.ensemble([natpn.attach(each).fit(X, Y, **QUIET) for each in backbones])
+    joined.save_pretrained(tmp_path)
+    assert_same(natpn.load(tmp_path, backbones).predict(X), joined.predict(X), 0)
+    with pytest.raises(ValueError, match="2 members"):
+        natpn.load(tmp_path, backbones[:1])

@@ -1,0 +1,1 @@
+"""What every layer uses: limits, warnings, atomic writes, settings and saved parts."""

@@ -1,0 +1,10 @@
+"""From scores to decisions with guarantees: thresholds, conformal bounds, errors and drift."""
+
+from natpn_head.calibration.thresholds import (
+    DECISIONS,
+    DEFAULT_FALSE_ALARM,
+    Calibration,
+    rows_needed,
+)
+
+__all__ = ["DECISIONS", "DEFAULT_FALSE_ALARM", "Calibration", "rows_needed"]

@@ -1,0 +1,131 @@
+"""Held-out rows' scores, and the familiarity, decisions and conformal bounds that they give."""
+
+import math
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from natpn_head.basics.part import Part
+from natpn_head.calibration.drift import MAX_DRIFT_ROWS, signals_of
+from natpn_head.data.rows import Scores, at_most
+from natpn_head.families import Family
+from natpn_head.network import NO_EVIDENCE
+
+DECISIONS = ("accept", "unfamiliar", "ambiguous", "shifted")
+ACCEPT, UNFAMILIAR, AMBIGUOUS, SHIFTED = range(4)
+DEFAULT_FALSE_ALARM = 0.05
+NO_CONFIDENCE_FLOOR = -1.0
+# The shift signal's part of the false alarms. Shifts are gross, so it needs less.
+SHIFT_SHARE = 0.3
+# Keeps a saved head small. A random subset of exchangeable rows is still exchangeable.
+MAX_REFERENCE_ROWS = 50_000
+
+
+def alarms_allowed(false_alarm: float, rows: int) -> int:
+    """The k for which a new row is among the k lowest with probability at most `false_alarm`."""
+    return math.floor(false_alarm * (rows + 1) + 1e-9)
+
+
+def rows_needed(false_alarm: float) -> int:
+    return math.ceil(1 / false_alarm - 1e-9) - 1
+
+
+class Calibration(Part):
+    """`guaranteed` says that the rows were fresh ones given to `calibrate`, not cross-fitted."""
+
+    name = "calibration"
+    evidence: Tensor  # (m,), ascending
+    nonconformity: Tensor  # (labelled rows, *shape), ascending
+    floors: Tensor  # for the evidence, the shift score and the confidence
+    signals: Tensor  # (rows, sum of signal_widths)
+
+    def __init__(
+        self,
+        evidence: Tensor,
+        nonconformity: Tensor,
+        floors: Tensor,
+        signals: Tensor,
+        signal_widths: list[tuple[str, int]],
+        false_alarm: float,
+        max_error: float | None = None,
+        guaranteed: bool = False,
+    ) -> None:
+        super().__init__()
+        self.false_alarm, self.max_error, self.guaranteed = false_alarm, max_error, guaranteed
+        self.signal_widths = signal_widths
+        self.keep(evidence=evidence, nonconformity=nonconformity, floors=floors, signals=signals)
+
+    @classmethod
+    def of(cls, family: Family, scores: Scores, false_alarm: float = DEFAULT_FALSE_ALARM) -> Self:
+        blocks = signals_of(family, scores) if scores.sketch is not None else {}
+        signals = torch.cat(list(blocks.values()), 1) if blocks else torch.zeros(0)
+        rows = scores.flat()
+        rows = rows.take(at_most(len(rows), MAX_REFERENCE_ROWS))
+        labelled, targets = rows.with_labels()
+        misses = torch.zeros(0)
+        if len(targets):
+            misses = family.nonconformity(labelled.estimate, labelled.log_evidence, targets)
+        # Whole ranks are shared out, so that the two signals together keep the rate exactly.
+        alarms = alarms_allowed(false_alarm, len(rows))
+        for_shift = 0 if rows.shift is None else round(SHIFT_SHARE * alarms)
+        lowest = (
+            _kth_lowest(rows.log_evidence, alarms - for_shift),
+            _kth_lowest(rows.shift, for_shift),
+        )
+        return cls(
+            rows.log_evidence.sort().values,
+            misses.to(rows.log_evidence.dtype).sort(0).values,
+            rows.log_evidence.new_tensor([*lowest, NO_CONFIDENCE_FLOOR]),
+            signals[at_most(len(signals), MAX_DRIFT_ROWS)],
+            [(name, block.shape[1]) for name, block in blocks.items()],
+            false_alarm,
+        )
+
+    @classmethod
+    def joined(cls, members: list["Calibration"]) -> Self:
+        """For added evidence, as if all members ranked inputs alike. If not, alarms are fewer."""
+        rows, floors = min(len(m.evidence) for m in members), members[0].floors.cpu().clone()
+        ranks = torch.arange(1, rows + 1)
+        each = [m.evidence.cpu()[ranks * (len(m.evidence) + 1) // (rows + 1) - 1] for m in members]
+        evidence, floors[2] = torch.stack(each).logsumexp(0), NO_CONFIDENCE_FLOOR
+        if rank := int((each[0] <= floors[0]).sum()):
+            floors[0] = evidence[rank - 1]
+        return cls(evidence, torch.zeros(0), floors, torch.zeros(0), [], members[0].false_alarm)
+
+    def with_confidence_floor(self, floor: float) -> Self:
+        """Calls rows of no more confidence than this "ambiguous"."""
+        return self.replace(floors=torch.cat([self.floors[:2], self.floors.new_tensor([floor])]))
+
+    def familiarity(self, log_evidence: Tensor) -> Tensor:
+        """(1 + held-out rows with no more evidence)/(m + 1)."""
+        if torch.compiler.is_exporting():  # ONNX has no sorted search
+            below = (self.evidence <= log_evidence[..., None]).sum(-1)
+        else:
+            below = torch.searchsorted(self.evidence, log_evidence.contiguous(), right=True)
+        return (1 + below).to(log_evidence.dtype) / (len(self.evidence) + 1)
+
+    def decide(self, scores: Scores, confidence: Tensor | None) -> Tensor:
+        """Indices into `DECISIONS`."""
+        codes = torch.full_like(scores.log_evidence, ACCEPT, dtype=torch.long)
+        if confidence is not None:
+            codes = torch.where(confidence <= self.floors[2], AMBIGUOUS, codes)
+        if scores.shift is not None:
+            codes = torch.where(scores.shift < self.floors[1], SHIFTED, codes)
+        return torch.where(scores.log_evidence < self.floors[0], UNFAMILIAR, codes)
+
+    def conformal_bound(self, level: float) -> Tensor | None:
+        """The nonconformity that `level` of new rows stay within; None if the rows are too few."""
+        rows = len(self.nonconformity)
+        rank = rows + 1 - alarms_allowed(1 - level, rows)
+        return self.nonconformity[max(rank, 1) - 1] if rank <= rows else None
+
+    def reference_signals(self) -> dict[str, Tensor]:
+        names, widths = zip(*self.signal_widths, strict=True)
+        return dict(zip(names, self.signals.cpu().split(widths, 1), strict=True))
+
+
+def _kth_lowest(values: Tensor | None, k: int) -> float:
+    # Unreadable rows are flagged even where there are too few rows to flag anything else.
+    lowest = NO_EVIDENCE / 2
+    return lowest if values is None or k == 0 else max(float(values.kthvalue(k).values), lowest)

@@ -1,0 +1,1 @@
+"""Turns what users pass into rows, and holds rows as tensors."""

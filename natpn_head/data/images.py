@@ -1,0 +1,76 @@
+"""Decodes a picture to what a viewer shows."""
+
+import io
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps
+
+from natpn_head.basics.limits import MAX_PIXELS
+
+
+class UnreadableImageError(ValueError):
+    pass
+
+
+def is_encoded_image(item: Any) -> bool:
+    """A Hugging Face data set's image that has not been decoded."""
+    return isinstance(item, Mapping) and set(item) == {"bytes", "path"}
+
+
+def open_image(item: Any) -> Image.Image:
+    """An RGB image from a PIL image, a path, a file's bytes, or (H, W[, C]) integer pixels."""
+    if is_encoded_image(item):
+        item = item["bytes"] or item["path"]
+    name = os.fspath(item) if isinstance(item, str | os.PathLike) else "An image"
+    try:
+        if isinstance(item, Image.Image):
+            return _as_shown(item)
+        if isinstance(item, np.ndarray):
+            return _as_shown(Image.fromarray(item[..., 0] if item.shape[2:] == (1,) else item))
+        if not isinstance(item, str | os.PathLike | bytes):
+            raise ValueError(f"it is a {type(item).__name__}, not a PIL image, a path or an array")
+        with Image.open(io.BytesIO(item) if isinstance(item, bytes) else item) as image:
+            return _as_shown(image)
+    except (OSError, ValueError, TypeError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UnreadableImageError(f"{name[:200]} cannot be read as a picture: {error}") from error
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    if not 0 < image.width * image.height <= MAX_PIXELS:
+        raise ValueError(
+            f"it has {image.width} × {image.height} pixels; the limit is {MAX_PIXELS:,}"
+        )
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I") or image.mode == "F":
+        image = _eight_bits(image)
+    if image.mode == "LAB":
+        return _to_srgb(image, ImageCms.createProfile("LAB"))
+    if image.mode == "CMYK" and image.info.get("icc_profile"):
+        return _to_srgb(image, io.BytesIO(image.info["icc_profile"]))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """PIL's own conversion clips at 255, which turns a 16-bit picture white."""
+    pixels: np.ndarray = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    if image.mode.startswith("I;16") or pixels.max() > 255:
+        pixels = pixels / 257
+    elif image.mode == "F" and pixels.max() <= 1:
+        pixels = pixels * 255
+    return Image.fromarray(pixels.round().clip(0, 255).astype(np.uint8))
+
+
+def _to_srgb(image: Image.Image, profile: Any) -> Image.Image:
+    try:
+        shown = ImageCms.profileToProfile(
+            image, profile, ImageCms.createProfile("sRGB"), outputMode="RGB"
+        )
+    except ImageCms.PyCMSError:
+        shown = None  # viewers ignore a broken profile too
+    return shown or image.convert("RGB")

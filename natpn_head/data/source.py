@@ -1,0 +1,242 @@
+"""One way to walk over any collection of inputs, without copying it."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+from torch.utils import data
+
+from natpn_head.basics.notices import warn
+from natpn_head.data.frames import LABEL_NAMES, features_of, holds_raw_inputs, named_columns
+from natpn_head.data.images import is_encoded_image
+from natpn_head.labels import Labels, as_rows
+
+IsOne = Callable[[Sequence[int]], bool]
+
+
+class Source:
+    """Inputs and their labels. `rows` is set where they can be indexed.
+
+    Of a data frame it takes the `columns` of these names, or else all but a label column.
+    """
+
+    def __init__(self, inputs: Any, is_one: IsOne, columns: list[str] | None = None) -> None:
+        self.rows: Any = None
+        self.labels: list[Any] | None = None
+        # Whether an item may carry its label, as a data set's (input, label) pairs do.
+        self.carries_labels = False
+        self.shuffled = False
+        self._stream: Iterable[Any] = ()
+        self._is_batched = False
+        self._label_column: Any = None
+        if (named := named_columns(inputs)) and not holds_raw_inputs(inputs):
+            keys = [key for name, key in named.items() if name.lower() in LABEL_NAMES]
+            self._label_column = inputs[keys[0]] if keys else None
+            inputs = features_of(inputs, columns)
+        self._adopt(inputs, is_one)
+        self.size: int | None = None if self.rows is None else len(self.rows)
+
+    def _adopt(self, inputs: Any, is_one: IsOne) -> None:
+        if inputs is None or isinstance(inputs, set | frozenset):
+            raise ValueError(f"Inputs cannot be {type(inputs).__name__}; pass a list, in order.")
+        if isinstance(inputs, str | bytes | os.PathLike | Image.Image):
+            self.rows = [inputs]
+        elif isinstance(inputs, np.ndarray | Tensor) or hasattr(inputs, "to_numpy"):
+            self.rows = _array_rows(inputs, is_one)
+            self.carries_labels = isinstance(self.rows, _Columns)
+        elif isinstance(inputs, Mapping):
+            self.rows, self.carries_labels = _mapping_rows(inputs, is_one), True
+        elif isinstance(inputs, data.DataLoader):
+            self._adopt_loader(inputs)
+        elif isinstance(inputs, data.IterableDataset):
+            self._stream, self.carries_labels = inputs, True
+        elif hasattr(inputs, "__len__") and hasattr(inputs, "__getitem__"):
+            self.rows, self.carries_labels = inputs, True
+            if isinstance(inputs, list | tuple):
+                self.carries_labels = bool(inputs) and _could_carry_label(inputs[0])
+                if inputs and isinstance(inputs[0], Number):
+                    self.rows = _array_rows(np.asarray(inputs), is_one)
+        elif isinstance(inputs, Iterator):  # it can be read only once, and some verbs read twice
+            self._adopt(list(inputs), is_one)
+        elif isinstance(inputs, Iterable):
+            self._stream, self.carries_labels = inputs, True
+        else:
+            raise ValueError(f"Cannot read inputs from a {type(inputs).__name__}; pass a list.")
+
+    def _adopt_loader(self, loader: data.DataLoader[Any]) -> None:
+        self._stream, self.carries_labels = loader, True
+        self._is_batched = loader.batch_sampler is not None
+        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        self.shuffled = "Random" in type(sampler).__name__ or getattr(sampler, "shuffle", False)
+        if loader.drop_last:
+            warn("This DataLoader has drop_last=True, so its last rows are left out.")
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        """(input, label) pairs; the label is None where there is none."""
+        for index, item in enumerate(self._items()):
+            yield self._pair(item, index)
+
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        return self._pair(self.rows[index], index)
+
+    def numbered(self, start: int = 0, step: int = 1) -> Iterator[tuple[int, tuple[Any, Any]]]:
+        if self.rows is None:
+            return itertools.islice(enumerate(self), start, None, step)
+        return ((index, self[index]) for index in range(start, len(self.rows), step))
+
+    def _items(self) -> Iterator[Any]:
+        if self.rows is not None:
+            return (self.rows[index] for index in range(len(self.rows)))
+        if self._is_batched:
+            return (item for batch in self._stream for item in _unbatch(batch))
+        return iter(self._stream)
+
+    def _pair(self, item: Any, index: int) -> tuple[Any, Any]:
+        item, label = _split(item) if self.carries_labels else (item, None)
+        return item, label if self.labels is None else self.labels[index]
+
+    def make_indexable(self) -> None:
+        if self.rows is None:
+            self.rows, self.shuffled = list(self._items()), False
+            self.size = len(self.rows)
+
+    def count(self) -> int:
+        if self.size is None:
+            self.size = sum(1 for _ in self._items())
+        return self.size
+
+    def per_input(self, values: Any, name: str) -> list[Any]:
+        """Labels or groups that were given apart from the inputs, checked against them."""
+        if self.shuffled:
+            raise ValueError(
+                f"This DataLoader shuffles, so {name} given apart would not match its rows. "
+                "Use shuffle=False, or pass its data set."
+            )
+        rows = as_rows(values, name)
+        if len(rows) != self.count():
+            raise ValueError(
+                f"There are {self.count()} inputs but {len(rows)} {name}. Give one for each input."
+            )
+        return rows
+
+    def find_labels(self, given: Any) -> list[Any] | None:
+        """All labels, for checking before the backbone runs; a shuffled loader's in any order."""
+        given = self._label_column if given is None else given
+        if given is not None:
+            self.labels = self.per_input(given, "labels")
+            return self.labels
+        if not self.carries_labels or not _has_label_slot(next(self._items(), None)):
+            return None
+        columns = getattr(self.rows, "column_names", None) or ()
+        column = next((name for name in columns if name.lower() in LABEL_NAMES), None)
+        found = as_rows(list(self.rows[column]) if column else [label for _, label in self])
+        if all(label is None for label in found):
+            return None
+        self.size, self.labels = len(found), None if self.rows is None else found
+        return found
+
+    def has_known_labels(self, given: Any, known: Labels) -> bool:
+        """Whether there are labels; raises, before the backbone runs, at any that is not known."""
+        if rows := self.find_labels(given):
+            known.check_known(rows)
+        return bool(rows)
+
+
+class _Columns:
+    """A mapping of equally long columns, as rows."""
+
+    def __init__(self, columns: Mapping[str, Any]) -> None:
+        self.columns = {
+            name: values.to_numpy() if hasattr(values, "to_numpy") else values
+            for name, values in columns.items()
+        }
+        lengths = {name: len(x) if hasattr(x, "__len__") else 1 for name, x in self.columns.items()}
+        if len(set(lengths.values())) > 1:
+            raise ValueError(f"The inputs' columns must be equally long, but they have {lengths}.")
+        self.length = next(iter(lengths.values()), 0)
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return {name: values[index] for name, values in self.columns.items()}
+
+
+def _array_rows(array: Any, is_one: IsOne) -> Any:
+    if holds_raw_inputs(array):
+        return _Columns({str(name): array[name] for name in array.columns})
+    if hasattr(array, "to_numpy"):
+        array = array.to_numpy()
+    if isinstance(array, np.ndarray) and array.dtype.kind in "OUS":
+        return array if array.ndim > 1 else np.atleast_1d(array).tolist()
+    if array.ndim == 0:
+        raise ValueError("A single number is not an input; pass an array with one row per input.")
+    return array[None] if len(array) and is_one(array.shape) else array
+
+
+def _mapping_rows(inputs: Mapping[str, Any], is_one: IsOne) -> Any:
+    first: Any = next((v for name, v in inputs.items() if str(name).lower() not in LABEL_NAMES), [])
+    if isinstance(first, list | tuple) and first and isinstance(first[0], Number):
+        first = np.asarray(first)
+    is_array = isinstance(first, np.ndarray | Tensor) and np.dtype(object) != first.dtype
+    single = (
+        isinstance(first, str | bytes | os.PathLike | Image.Image | Mapping)
+        or is_encoded_image(inputs)
+        or isinstance(inputs.get("sampling_rate"), Number)
+        or (is_array and len(first) > 0 and not isinstance(first[0], str) and is_one(first.shape))
+    )
+    return [inputs] if single else _Columns(inputs)
+
+
+def _could_carry_label(item: Any) -> bool:
+    """In a plain list. Two strings could be a text and its label or a pair of texts, so not those."""
+    is_pair = (
+        isinstance(item, tuple) and len(item) == 2 and (item[1] is None or np.isscalar(item[1]))
+    )
+    return isinstance(item, Mapping) or (is_pair and not np.isscalar(item[0]))
+
+
+def _has_label_slot(item: Any) -> bool:
+    """Even an empty one, since later items may fill theirs."""
+    if isinstance(item, Mapping):
+        return any(str(name).lower() in LABEL_NAMES for name in item)
+    return _split(item)[0] is not item and len(item) == 2
+
+
+def _split(item: Any) -> tuple[Any, Any]:
+    if isinstance(item, Mapping):
+        name = next((name for name in item if str(name).lower() in LABEL_NAMES), None)
+        return {key: value for key, value in item.items() if key != name}, item.get(name)
+    is_pair = isinstance(item, tuple) or (
+        isinstance(item, list) and len(item) in (1, 2) and not isinstance(item[0], Number | str)
+    )
+    if not is_pair:
+        return item, None
+    if len(item) > 2:
+        raise ValueError(
+            f"A data set's item has {len(item)} parts. Return (input, label), or a dict of the "
+            'backbone\'s arguments and "label".'
+        )
+    return item[0], item[1] if len(item) == 2 else None
+
+
+def _unbatch(batch: Any) -> list[Any]:
+    if isinstance(batch, Mapping):
+        columns = _Columns(
+            {k: _unbatch(v) if isinstance(v, Mapping) else v for k, v in batch.items()}
+        )
+        return [columns[index] for index in range(len(columns))]
+    if isinstance(batch, list | tuple) and batch:
+        has_columns = isinstance(batch[0], Tensor | np.ndarray | list | tuple) or (
+            isinstance(batch[0], Mapping) and len(batch) == 2 and not isinstance(batch[1], Mapping)
+        )
+        if has_columns:
+            parts = [_unbatch(part) if isinstance(part, Mapping) else part for part in batch]
+            if len({len(part) for part in parts}) == 1:
+                return list(zip(*parts, strict=True))
+    return list(batch)

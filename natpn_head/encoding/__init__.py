@@ -1,0 +1,1 @@
+"""From inputs to readings: batching, the backbone's pass, its cache and its fingerprint."""

@@ -1,0 +1,163 @@
+"""Encodes inputs in the background, and batches those of similar length together."""
+
+import hashlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from natpn_head.adapter import Adapter, Encoded
+from natpn_head.data.rows import Reading, join_padded
+from natpn_head.data.source import Source
+from natpn_head.encoding.processes import ALONE, Team
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Pass:
+    """How to go through inputs once."""
+
+    batch_size: int
+    progress: bool
+    per_position: bool = False
+    keyed: bool = False
+    statistics: bool = False
+    cache_dir: Path | None = None
+    team: Team = ALONE
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.batch_size, Integral) or self.batch_size < 1:
+            raise ValueError(f"batch_size={self.batch_size!r} is not valid; use 1 or more.")
+
+    def watched(self, batches: Iterator["Batch"], source: Source) -> Iterator["Batch"]:
+        """With a progress bar on standard error, unless one small batch is all there is to predict."""
+        is_trivial = not self.keyed and source.size is not None and source.size <= self.batch_size
+        if not self.progress or self.team.rank or is_trivial:
+            yield from batches
+            return
+        total = source.size and -(-source.size // self.team.size)
+        with tqdm(total=total, desc="Reading", unit=" inputs", delay=0 if self.keyed else 1) as bar:
+            for batch in batches:
+                bar.update(len(batch.indices))
+                yield batch
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What was read of some inputs. `lengths` counts each one's words, where it has any."""
+
+    indices: list[int]
+    labels: list[Any]
+    reading: Reading
+    keys: Tensor | None = None
+    lengths: list[int] | None = None
+    truncated: list[bool] | None = None
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A batch that is ready for the backbone."""
+
+    indices: list[int]
+    labels: list[Any]
+    rows: list[Encoded]
+    keys: Tensor | None = None
+
+    def take(self, places: list[int]) -> "Pending":
+        return Pending(
+            [self.indices[place] for place in places],
+            [self.labels[place] for place in places],
+            [self.rows[place] for place in places],
+            None if self.keys is None else self.keys[places],
+        )
+
+    def with_reading(self, reading: Reading) -> Batch:
+        positions = [row.positions for row in self.rows if row.positions is not None]
+        lengths = None
+        if reading.mask is not None and positions:
+            reading, lengths = _at_positions(reading, positions), [len(p) for p in positions]
+        truncated = [row.truncated for row in self.rows]
+        return Batch(self.indices, self.labels, reading, self.keys, lengths, truncated)
+
+
+def digest(*chunks: Any) -> int:
+    """A signed 64-bit hash of buffers."""
+    hasher = hashlib.sha256()
+    for chunk in chunks:
+        hasher.update(chunk)
+    return int.from_bytes(hasher.digest()[:8], "little", signed=True)
+
+
+def raw_bytes(tensor: Tensor) -> Any:
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
+def key_of(tensors: Mapping[str, Tensor]) -> int:
+    described = repr([(name, tuple(x.shape), x.dtype) for name, x in tensors.items()])
+    return digest(described.encode(), *map(raw_bytes, tensors.values()))
+
+
+def encoded_batches(adapter: Adapter, source: Source, run: Pass) -> Iterator[Pending]:
+    length = max(run.batch_size, adapter.lookahead)
+
+    def windows() -> Iterator[Pending]:
+        numbered = source.numbered(run.team.rank, run.team.size)
+        while window := list(itertools.islice(numbered, length)):
+            indices = [index for index, _ in window]
+            rows = encode_rows(
+                adapter, [item for _, (item, _) in window], indices, run.per_position
+            )
+            keys = torch.tensor([key_of(row.tensors) for row in rows]) if run.keyed else None
+            yield Pending(indices, [label for _, (_, label) in window], rows, keys)
+
+    is_short = source.size is not None and source.size <= length
+    for window in windows() if is_short else _ahead(windows()):
+        adapter.prepare(max(window.rows[:8], key=lambda row: row.size), run.per_position)
+        yield from map(window.take, similar_rows(adapter, window.rows, run.batch_size))
+
+
+def encode_rows(
+    adapter: Adapter, items: Sequence[Any], indices: Sequence[int], per_position: bool
+) -> list[Encoded]:
+    """`adapter.encode`, with an error that names the row."""
+    try:
+        return adapter.encode(items, per_position)
+    except ValueError:
+        for index, item in zip(indices, items, strict=True):
+            try:
+                adapter.encode([item], per_position)
+            except ValueError as error:
+                raise ValueError(f"Row {index}: {error}") from error
+        raise
+
+
+def similar_rows(adapter: Adapter, rows: Sequence[Encoded], most: int) -> list[list[int]]:
+    """Indices in batches of rows that can be joined, with little padding."""
+    kinds: dict[str, list[int]] = {}
+    for index in sorted(range(len(rows)), key=lambda index: rows[index].size):
+        kinds.setdefault(repr(adapter.batch_key(rows[index])), []).append(index)
+    return [kind[i : i + most] for kind in kinds.values() for i in range(0, len(kind), most)]
+
+
+def _ahead(items: Iterator[T]) -> Iterator[T]:
+    """Makes the next item in a thread while the caller works on this one."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(lambda: next(items, None))
+        while (item := coming.result()) is not None:
+            coming = pool.submit(lambda: next(items, None))
+            yield item
+
+
+def _at_positions(reading: Reading, positions: list[Tensor]) -> Reading:
+    tokens = (join_padded([p[None] + 1 for p in positions]) - 1).to(reading.latent.device)
+    index = (torch.arange(len(tokens), device=tokens.device)[:, None], tokens.clamp(min=0))
+    logits = None if reading.logits is None else reading.logits[index]
+    return Reading(latent=reading.latent[index], logits=logits, mask=tokens >= 0)

@@ -1,0 +1,124 @@
+"""An encoder turns inputs into readings: a backbone for a model, the identity for a head."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from natpn_head.adapter import Adapter
+from natpn_head.data.source import Source
+from natpn_head.encoding.batches import Batch, Pass
+from natpn_head.encoding.features import feature_batches
+from natpn_head.encoding.processes import current_team
+from natpn_head.encoding.reading import check_inputs, read_batches
+from natpn_head.encoding.unfreezing import Thaw
+from natpn_head.labels import Labels
+
+
+@dataclass(frozen=True)
+class Encoder(ABC):
+    """`device` and `dtype` are where the head belongs, and `module` holds the encoder's weights."""
+
+    device: torch.device
+    dtype: torch.dtype
+    module: nn.Module
+    keeps_classifier: bool = False
+    # Set once the user has unfrozen the backbone, whose weights may then change.
+    thaw: Thaw | None = None
+
+    @abstractmethod
+    def source(self, inputs: Any, columns: list[str] | None) -> Source:
+        """`columns` are the names of the features, where the head was fitted on a frame."""
+
+    @abstractmethod
+    def batches(self, source: Source, run: Pass) -> Iterator[Batch]: ...
+
+    @abstractmethod
+    def new_labels(self, kind: type[Labels], source: Source, rows: list[Any] | None) -> Labels:
+        """The labels that a fit from scratch starts from."""
+
+    def for_fitting(self, run: Pass, source: Source) -> Pass:
+        """Checks the inputs before the slow work, and shares it among any processes."""
+        return run
+
+    def display(self, source: Source, indices: list[int]) -> list[Any]:
+        """A text, a picture or None for each of these inputs."""
+        return [None] * len(indices)
+
+    def weights(self) -> dict[str, Tensor]:
+        """The tensors that the readings depend on."""
+        return {}
+
+
+class Identity(Encoder):
+    """Takes features as they are."""
+
+    def source(self, inputs: Any, columns: list[str] | None) -> Source:
+        return Source(inputs, lambda shape: len(shape) == 1, columns)
+
+    def batches(self, source: Source, run: Pass) -> Iterator[Batch]:
+        return run.watched(feature_batches(source, run, self.device), source)
+
+    def new_labels(self, kind: type[Labels], source: Source, rows: list[Any] | None) -> Labels:
+        first = next(iter(source))[0]
+        return kind(per_position=(first.ndim if isinstance(first, Tensor) else np.ndim(first)) > 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backbone(Encoder):
+    """Runs a model through its adapter."""
+
+    adapter: Adapter
+    autocast: bool
+
+    @classmethod
+    def of(cls, adapter: Adapter, autocast: bool, thaw: Thaw | None = None) -> "Backbone":
+        device, dtype = adapter.placement()
+        dtype, kept = torch.promote_types(dtype, torch.float32), adapter.keep_classifier
+        return cls(device, dtype, adapter.backbone, kept, thaw, adapter=adapter, autocast=autocast)
+
+    def source(self, inputs: Any, columns: list[str] | None) -> Source:
+        return Source(inputs, self.adapter.is_one_input, columns)
+
+    def batches(self, source: Source, run: Pass) -> Iterator[Batch]:
+        return run.watched(read_batches(self.adapter, source, run, self.autocast), source)
+
+    def new_labels(self, kind: type[Labels], source: Source, rows: list[Any] | None) -> Labels:
+        adapter = self.adapter
+        per_position = adapter.pooling == "none"
+        if adapter.pooling is None:
+            by_classifier = adapter.keep_classifier and adapter.predicts_per_position()
+            per_position = by_classifier or kind().looks_per_position(rows or [])
+        if not adapter.keep_classifier:
+            return kind(per_position=per_position)
+        names = adapter.output_names()
+        if not names:
+            one = self.source([next(iter(source))[0]], None)
+            (batch,) = self.batches(one, Pass(1, False, per_position))
+            assert batch.reading.logits is not None
+            names = list(range(batch.reading.logits.shape[-1]))
+        return kind(per_position=per_position).adopt(names, rows)
+
+    def for_fitting(self, run: Pass, source: Source) -> Pass:
+        check_inputs(self.adapter, source, run.per_position)
+        team = current_team(self.device)
+        if team.size > 1:
+            team.require_agreement((source.count(), repr(source.labels)))
+            if source.shuffled:
+                raise ValueError(
+                    "Processes cannot share a shuffling DataLoader; pass its data set."
+                )
+        return replace(run, team=team)
+
+    def display(self, source: Source, indices: list[int]) -> list[Any]:
+        rows: Any = source
+        if source.rows is None:
+            rows = {index: pair for index, pair in enumerate(source) if index in indices}
+        return [self.adapter.display(rows[index][0]) for index in indices]
+
+    def weights(self) -> dict[str, Tensor]:
+        return self.adapter.weights()

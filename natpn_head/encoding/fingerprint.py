@@ -1,0 +1,95 @@
+"""Recognises the weights that a head was fitted on, and notices cheaply when they change."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from natpn_head.encoding.batches import raw_bytes
+
+SAMPLED_VALUES = 16
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Per tensor, some of its values, and the sum of all its float32 bit patterns."""
+
+    samples: Tensor
+    sums: Tensor
+
+    @classmethod
+    def of(cls, weights: Mapping[str, Tensor]) -> Self:
+        samples, sums = [torch.zeros(SAMPLED_VALUES, dtype=torch.float32)], [0]
+        for name in sorted(weights):
+            tensor = weights[name]
+            if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.numel():
+                flat = tensor.detach().reshape(-1).float()
+                places = torch.arange(SAMPLED_VALUES) * (len(flat) - 1) // (SAMPLED_VALUES - 1)
+                samples.append(flat[places].cpu().nan_to_num())
+                sums.append(sum(int(x.view(torch.int32).sum()) for x in flat.split(2**20)))
+        return cls(torch.stack(samples), torch.tensor(sums))
+
+    def matches(self, other: "Fingerprint") -> bool:
+        """The same weights, or the same but for rounding to 16 bits."""
+        ours, theirs = self.samples, other.samples
+        if ours.shape != theirs.shape:
+            return False
+        if torch.equal(ours, theirs):
+            return torch.equal(self.sums, other.sums)
+        same = ours == theirs
+        for dtype in (torch.bfloat16, torch.float16):
+            same |= (ours.to(dtype) == theirs) | (ours == theirs.to(dtype))
+        return bool(same.all())
+
+    def digest(self) -> str:
+        contents = bytes(raw_bytes(self.samples)) + raw_bytes(self.sums)
+        return hashlib.sha256(contents).hexdigest()[:16]
+
+
+def glance(module: nn.Module) -> tuple[int, bytes]:
+    """Changes with most edits of the weights, and takes no longer for large tensors.
+
+    Fused optimizers and `.data` skip the version counters, so three values of each count too.
+    """
+    versions, values = 0, []
+    for inner in all_modules(module):
+        for tensor in (*inner._parameters.values(), *inner._buffers.values()):
+            if tensor is not None and tensor.is_floating_point() and (size := tensor.numel()):
+                versions += tensor.data_ptr() + (0 if tensor.is_inference() else tensor._version)
+                step = 0 if 0 in tensor.stride() else (size - 1) // 2
+                values.append(tensor.data.as_strided((3,), (step,)))
+    values = [value for value in values if value.device == values[0].device]
+    return versions, bytes(raw_bytes(torch.cat(values))) if values else b""
+
+
+def all_modules(root: nn.Module) -> list[nn.Module]:
+    """Several times faster than `modules()`, which matters on every call of `predict`."""
+    found = [root]
+    for module in found:
+        found.extend(child for child in module._modules.values() if child is not None)
+    return found
+
+
+class Watch:
+    """Tells whether weights are still those that it was given."""
+
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        self._fingerprint = Fingerprint.of(weights)
+        self._verdict: tuple[object, bool] = (None, False)
+
+    def has_changed(
+        self, module: nn.Module, weights: Callable[[], Mapping[str, Tensor]], thorough: bool
+    ) -> bool:
+        """Unless `thorough`, it reads all the weights only when a glance at them differs."""
+        seen, verdict = glance(module), self._verdict
+        if thorough or seen != verdict[0]:
+            verdict = (seen, not self._fingerprint.matches(Fingerprint.of(weights())))
+            self._verdict = verdict
+        return verdict[1]
+
+    def forget(self) -> None:
+        """Makes the next check read everything."""
+        self._verdict = (None, False)

@@ -1,0 +1,65 @@
+"""Runs a frozen backbone over inputs."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+
+from natpn_head.adapter import Adapter
+from natpn_head.basics.notices import warn
+from natpn_head.data.rows import Reading
+from natpn_head.data.source import Source
+from natpn_head.encoding.batches import Batch, Pass, Pending, encoded_batches
+from natpn_head.encoding.cache import FeatureCache, identity_of
+from natpn_head.encoding.unfreezing import in_eval_mode
+from natpn_head.labels.base import is_sequence
+
+
+def precision(adapter: Adapter, autocast: bool) -> AbstractContextManager[Any]:
+    if not autocast:
+        return nullcontext()
+    return torch.autocast(adapter.placement()[0].type, torch.bfloat16)
+
+
+def read_pending(adapter: Adapter, pending: Pending, run: Pass, autocast: bool) -> Reading:
+    with precision(adapter, autocast):
+        batch = adapter.place(adapter.collate(pending.rows))
+        reading = adapter.read(batch, run.per_position, run.statistics)
+    return reading.map(lambda x: x.float() if x.dtype in (torch.float16, torch.bfloat16) else x)
+
+
+def read_batches(adapter: Adapter, source: Source, run: Pass, autocast: bool) -> Iterator[Batch]:
+    truncated, cache = 0, None
+    with in_eval_mode(adapter.backbone):
+        for pending in encoded_batches(adapter, source, run):
+            truncated += sum(row.truncated for row in pending.rows)
+            compute = torch.no_grad()(partial(read_pending, adapter, pending, run, autocast))
+            if run.cache_dir is None or pending.keys is None:
+                yield pending.with_reading(compute())
+                continue
+            if cache is None:  # only now has the adapter made its plan
+                settings = (run.per_position, run.statistics, autocast)
+                cache = FeatureCache(run.cache_dir, identity_of(adapter, settings))
+            yield pending.with_reading(cache.fetch(pending.keys, compute))
+    if truncated:
+        warn(
+            f"{truncated} input{'s were' if truncated > 1 else ' was'} longer than the model takes "
+            "and truncated. Split long inputs if their ends matter."
+        )
+
+
+def check_inputs(adapter: Adapter, source: Source, per_position: bool) -> None:
+    """Raises, before the backbone runs, where labels per word do not match the words."""
+    if not per_position:
+        return
+    for index, (item, label) in enumerate(source):
+        count = adapter.count_positions(item)
+        if count is None:
+            return
+        if is_sequence(label) and len(label) != count:
+            raise ValueError(
+                f"Row {index} has {len(label)} labels for {count} words or tokens. Give one label "
+                "for each, with -100 for those to ignore."
+            )

@@ -1,0 +1,1 @@
+"""A fitted head in other runtimes."""

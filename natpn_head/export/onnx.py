@@ -1,0 +1,170 @@
+"""Backbone, head and thresholds as one ONNX graph, which is checked before it is written."""
+
+import contextlib
+import io
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from natpn_head.adapter import Adapter
+from natpn_head.basics.files import replacing
+from natpn_head.basics.notices import require
+from natpn_head.calibration import DECISIONS
+from natpn_head.data.rows import Reading
+from natpn_head.encoding.batches import similar_rows
+from natpn_head.encoding.unfreezing import in_eval_mode
+from natpn_head.state import FitState
+
+TOLERANCE = 1e-4
+# Protocol buffers hold no more, and one file is the point.
+MAX_BYTES = 2 * 2**30
+
+Inputs = dict[str, Tensor]
+
+
+class Graph(nn.Module):
+    """No entropies or intervals: ONNX has neither lgamma nor digamma."""
+
+    def __init__(self, head: FitState, adapter: Adapter | None, names: list[str]) -> None:
+        super().__init__()
+        self.head, self.adapter, self.names = head, adapter, names
+
+    def forward(self, *inputs: Tensor) -> dict[str, Tensor]:
+        head, family = self.head, self.head.network.family
+        reading = Reading(latent=inputs[0])
+        if self.adapter is not None:
+            batch = dict(zip(self.names, inputs, strict=True))
+            reading = self.adapter.read(batch, head.labels.per_position, head.shift is not None)
+        scores = head.score(reading)
+        outputs: dict[str, Any] = {"value": scores.value}
+        if (probs := family.probs(scores.estimate, scores.log_evidence)) is not None:
+            outputs |= {"probs": probs, "confidence": family.confidence(probs)}
+        return outputs | {
+            "log_evidence": scores.log_evidence,
+            "familiarity": head.calibration.familiarity(scores.log_evidence),
+            "decision": head.calibration.decide(scores, outputs.get("confidence")),
+        }
+
+
+def export_head(head: FitState, path: Path, example: Tensor | None) -> None:
+    network, random = head.network, torch.Generator().manual_seed(0)
+    standardised = network.bottleneck or network.decoder
+    assert standardised is not None
+    positions = [4] if head.labels.per_position else []
+
+    def features(rows: int) -> Inputs:
+        noise = torch.randn(rows, *positions, network.width, generator=random)
+        noise = noise.to(standardised.scale)
+        return {"features": standardised.centre + 0.5 * standardised.scale * noise}
+
+    batches = [features(rows) for rows in (3, 1, 5)]
+    if example is not None:
+        batches.append({"features": example.to(standardised.scale)})
+    _export(Graph(head, None, ["features"]), batches, lambda *_: [1] * len(positions), {}, path)
+
+
+def export_model(adapter: Adapter, head: FitState, path: Path, items: list[Any] | None) -> None:
+    items = items or adapter.made_up_inputs()
+    if not items:
+        raise ValueError("The form of this backbone's inputs is unknown: pass example=inputs.")
+    if adapter.placement()[1] != torch.float32:
+        raise ValueError("ONNX runtimes need float32 weights; call model.float() first.")
+    rows = adapter.encode(items[:4], head.labels.per_position) * 3
+    together = [rows[index] for index in similar_rows(adapter, rows, len(rows))[-1]]
+    batches = [adapter.place(adapter.collate(part)) for part in (together, rows[:1], together[:2])]
+    with in_eval_mode(adapter.backbone):
+        graph = Graph(head, adapter, list(batches[0]))
+        _export(graph, batches, adapter.free_dimensions, adapter.preprocessing(), path)
+
+
+def _export(
+    graph: Graph,
+    batches: list[Inputs],
+    free_dimensions: Callable[[str, Tensor], list[int]],
+    preprocessing: dict[str, Any],
+    path: Path,
+) -> None:
+    require("onnxscript", "onnx")
+    runtime = require("onnxruntime", "onnx")
+    if sum(tensor.nbytes for tensor in (*graph.parameters(), *graph.buffers())) > MAX_BYTES:
+        raise ValueError("This model is over 2 GB, which one ONNX file cannot hold.")
+    graph.training = False
+    batches = [{name: tensor.contiguous() for name, tensor in batch.items()} for batch in batches]
+    shapes = tuple(
+        {0: "batch"} | dict.fromkeys(free_dimensions(name, tensor), "length")
+        for name, tensor in batches[0].items()
+    )
+    with torch.no_grad():
+        expected = [graph(*batch.values()) for batch in batches]
+        try:
+            with _quietly():
+                program = torch.onnx.export(
+                    graph,
+                    tuple(batches[0].values()),
+                    input_names=graph.names,
+                    output_names=list(expected[0]),
+                    dynamic_shapes=(shapes,),
+                    dynamo=True,
+                    verbose=False,
+                )
+        except Exception as error:  # the exporter's errors have no common base
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise RuntimeError(f"This model cannot be exported to ONNX: {cause}") from error
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the paths of this computer
+    described = {
+        "classes": graph.head.labels.classes,
+        "decisions": DECISIONS,
+        "preprocessing": preprocessing,
+    }
+    program.model.metadata_props.update({name: json.dumps(x) for name, x in described.items()})
+    with replacing(path) as partial:
+        partial.write_bytes(program.model_proto.SerializeToString())
+        session = runtime.InferenceSession(partial, providers=["CPUExecutionProvider"])
+        wanted = [argument.name for argument in session.get_inputs()]
+        for batch, truth in zip(batches, expected, strict=True):
+            found = session.run(None, {name: batch[name].cpu().numpy() for name in wanted})
+            _check(
+                dict(zip(truth, found, strict=True)), {n: x.cpu().numpy() for n, x in truth.items()}
+            )
+
+
+def _check(found: dict[str, np.ndarray], truth: dict[str, np.ndarray]) -> None:
+    evidence = truth["log_evidence"]
+    limits = {"log_evidence": 100 * TOLERANCE * (1 + 0.1 * np.abs(evidence)), "familiarity": 0.06}
+    if "probs" in truth:
+        limits["probs"] = TOLERANCE
+    else:
+        limits["value"] = TOLERANCE * np.abs(truth["value"]).max()
+    # A decision may differ only at a tie, where the familiarity differs too.
+    limits["decision"] = np.where(found["familiarity"] == truth["familiarity"], 0, len(DECISIONS))
+    for name, limit in limits.items():
+        if (
+            found[name].shape != truth[name].shape
+            or not (np.abs(found[name] - truth[name]) <= limit).all()
+        ):
+            raise RuntimeError(
+                f"The ONNX graph's {name} differs from PyTorch's, so nothing was written."
+            )
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter reports much that a user can do nothing about."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logger.setLevel(level)

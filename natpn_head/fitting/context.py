@@ -1,0 +1,36 @@
+"""What a fit needs beside its rows. Nothing in it is global, so fits can run side by side."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+
+from natpn_head.basics.settings import Settings
+
+
+@dataclass(frozen=True)
+class Context:
+    """`device` and `dtype` are where the fitted head will run. `random` gives every draw."""
+
+    task: str
+    settings: Settings
+    device: torch.device
+    dtype: torch.dtype
+    progress: bool = False
+    random: torch.Generator = field(init=False, default_factory=torch.Generator)
+
+    def __post_init__(self) -> None:
+        self.random.manual_seed(self.settings.seed)
+
+
+@contextmanager
+def training_modes() -> Iterator[None]:
+    """Differentiable and float32, whatever the caller's modes, which come back after."""
+    default = torch.get_default_dtype()
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        torch.set_default_dtype(torch.float32)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(default)

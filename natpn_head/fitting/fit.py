@@ -1,0 +1,61 @@
+"""From a sample of rows to a fitted network, with its scores of rows that it never saw."""
+
+import copy
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from natpn_head.calibration.drift import SKETCH_WIDTH, with_signals
+from natpn_head.data.rows import Scores
+from natpn_head.fitting.context import Context, training_modes
+from natpn_head.fitting.recipes import RECIPES
+from natpn_head.fitting.sample import Sample
+from natpn_head.fitting.shift import fit_shift
+from natpn_head.labels import Labels
+from natpn_head.network import PosteriorNetwork, ShiftSignal
+
+
+@dataclass(frozen=True)
+class Fit:
+    """`held_out` are the out-of-fold scores of the sample's rows at the indices `rows`."""
+
+    labels: Labels
+    sample: Sample
+    network: PosteriorNetwork
+    shift: ShiftSignal | None
+    sketching: Tensor
+    held_out: Scores
+    rows: Tensor
+
+
+@training_modes()
+def fit_head(
+    sample: Sample,
+    labels: Labels,
+    context: Context,
+    trained: PosteriorNetwork | None = None,
+    jointly: bool = False,
+) -> Fit:
+    """From scratch; or around a network that the user's loop, or else joint training, `trained`."""
+    recipe = RECIPES[context.settings.recipe](sample, labels, context)
+    folds = recipe.folds()
+    if trained is None:
+        candidate = recipe.best(folds)
+    else:
+        finish = recipe.finish_joint if jointly else recipe.around
+        candidate = finish(copy.deepcopy(trained).to("cpu", torch.float32), folds)
+    network, rows = candidate.network, sample.table.take(folds.scored)
+    with torch.no_grad():
+        shift, shift_scores = fit_shift(sample.table, folds, context.random)
+        shape = (network.width, min(SKETCH_WIDTH, network.width))
+        sketching = torch.randn(shape, generator=context.random)
+        estimate = network.family.link(candidate.outputs)
+        scores = network.scores_of(estimate, candidate.log_evidence, rows)
+    scores = replace(scores, shift=shift_scores, targets=rows.targets, labelled=rows.labelled)
+    # Sampled positions cannot stand for the whole inputs that `drift` compares.
+    if folds.count and not labels.per_position:
+        scores = with_signals(scores, rows, sketching)
+    unseen = slice(None if folds.count else 0)
+    indices = folds.scored.nonzero()[unseen, 0]
+    return Fit(labels, sample, network, shift, sketching, scores.take(unseen), indices)

@@ -1,0 +1,71 @@
+"""What a recipe for fitting a network must do."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from natpn_head.families import Family, families_for
+from natpn_head.fitting.context import Context
+from natpn_head.fitting.folds import Folds
+from natpn_head.fitting.sample import Sample
+from natpn_head.labels import Labels
+from natpn_head.network import PosteriorNetwork
+
+# A later, richer family must gain this many nats per row to be chosen.
+MIN_FAMILY_GAIN = 0.005
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A network, with what it says of the rows that `Folds.scored` marks."""
+
+    network: PosteriorNetwork
+    outputs: Tensor
+    log_evidence: Tensor
+    log_loss: float
+
+
+@dataclass(frozen=True)
+class Recipe(ABC):
+    """One way to fit a network on a sample."""
+
+    sample: Sample
+    labels: Labels
+    context: Context
+
+    # Whether gradients train the density, so that it follows a latent that is being trained.
+    trains_density = False
+
+    @abstractmethod
+    def folds(self) -> Folds: ...
+
+    @abstractmethod
+    def candidates(self, families: list[Family], folds: Folds) -> list[Candidate]:
+        """A new network for each family."""
+
+    @abstractmethod
+    def around(self, trained: PosteriorNetwork, folds: Folds) -> Candidate:
+        """A new density around a decoder that the user has trained. It may change `trained`."""
+
+    @abstractmethod
+    def start_joint(self, parts: Tensor) -> PosteriorNetwork:
+        """The head that joint training starts from. Rows of parts 0 and 1 are not trained on."""
+
+    def finish_joint(self, trained: PosteriorNetwork, folds: Folds) -> Candidate:
+        """The head to ship after joint training."""
+        return self.best(folds)
+
+    def best(self, folds: Folds) -> Candidate:
+        ranked = enumerate(self.candidates(self.families(), folds))
+        return min(ranked, key=lambda pair: pair[1].log_loss + MIN_FAMILY_GAIN * pair[0])[1]
+
+    def families(self) -> list[Family]:
+        kinds = families_for(self.context.task, self.context.settings.count_family)
+        families = [kind(self.labels.shape, len(self.labels.classes)) for kind in kinds]
+        for family in families:
+            family.match_prior(self.sample.table.targets)
+        return families
+
+    def trained_on(self, parts: Tensor) -> Sample:
+        return replace(self.sample, table=self.sample.table.take((parts < 0) | (parts > 1)))

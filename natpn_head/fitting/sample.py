@@ -1,0 +1,159 @@
+"""A bounded sample of the training rows, with running moments of those that it leaves out."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from natpn_head.data.rows import Table
+from natpn_head.density.latent_map import directions, is_embedding
+from natpn_head.density.moments import Moments
+
+# (most rows, most bytes of latents) to fit on, and to keep for `update` and `evaluate`.
+FIT_CAPACITY = (100_000, 400 * 2**20)
+MEMORY_CAPACITY = (50_000, 96 * 2**20)
+# Whatever the width: fewer rows could not place a class.
+MIN_ROWS_PER_CLASS = 10
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`spill` describes the rows left out: their directions if `unit`, else the rows themselves."""
+
+    table: Table
+    classes: int  # 0 where rows do not belong to one class each
+    seen: Tensor  # the keys of all inputs, sampled or not
+    spill: Moments | None = None
+    unit: bool | None = None
+
+    @property
+    def strata(self) -> Tensor:
+        return self.table.targets if self.classes else torch.zeros_like(self.table.owners)
+
+    def totals(self) -> Tensor:
+        """Rows per stratum, sampled or not."""
+        counts = self.strata.bincount(minlength=max(self.classes, 1))
+        return counts if self.spill is None else counts + self.spill.grown(len(counts)).counts
+
+    def row_weights(self) -> Tensor:
+        """How many rows each sampled row stands for; 1 on average."""
+        weights = self.totals()[self.strata] / self.strata.bincount()[self.strata]
+        return weights / weights.mean()
+
+    def is_embedding(self) -> bool:
+        return is_embedding(self.table.latent) if self.unit is None else self.unit
+
+    def thinned(
+        self, most_rows_and_bytes: tuple[int, int], priorities: Tensor
+    ) -> tuple["Sample", Tensor]:
+        """Keeps each class's rows of lowest priority, up to one cap; also says which."""
+        most, strata = capacity(most_rows_and_bytes, self.table, self.classes), self.strata
+        if len(strata) <= most:
+            return self, torch.ones_like(strata, dtype=torch.bool)
+        counts = strata.bincount()
+        order = (strata + priorities).argsort(stable=True)
+        ranks = torch.empty_like(strata)
+        ranks[order] = torch.arange(len(order)) - (counts.cumsum(0) - counts)[strata[order]]
+        kept = ranks < (ranks.bincount().cumsum(0) <= most).sum()
+        unit, leaving = self.is_embedding(), self.table.latent[~kept]
+        points = directions(leaving) if unit else leaving
+        spill = Moments.of(points, strata[~kept], max(self.classes, 1)).merge(self.spill)
+        return replace(self, table=self.table.take(kept), spill=spill, unit=unit), kept
+
+    def for_memory(self) -> "Sample":
+        return self.thinned(MEMORY_CAPACITY, priorities_of(self.table))[0]
+
+    def with_more_classes(self, added: int) -> "Sample":
+        if self.classes or not added:
+            return replace(self, classes=self.classes + added)
+        targets = functional.pad(self.table.targets, (0, added))
+        return replace(self, table=replace(self.table, targets=targets))
+
+    def followed_by(self, later: "Sample") -> "Sample":
+        """Both samples' rows. An input in both has the later one's label, if that has any."""
+        ours, theirs = self.table, later.table
+        theirs = replace(theirs, owners=theirs.owners + ours.owners.max() + 1)
+        ours = ours.take(~torch.isin(ours.keys, theirs.keys[theirs.labelled]))
+        theirs = theirs.take(theirs.labelled | ~torch.isin(theirs.keys, ours.keys))
+        return merged([replace(self, table=ours), replace(later, table=theirs)])
+
+    def keeping(self, classes: Tensor) -> "Sample":
+        """Only these classes, numbered from 0 in the order given."""
+        table = self.table
+        if not self.classes:
+            return replace(self, table=replace(table, targets=table.targets[:, classes]))
+        numbers = torch.full((self.classes,), -1).index_put_((classes,), torch.arange(len(classes)))
+        table = replace(table, targets=numbers[table.targets])
+        if table.logits is not None:
+            table = replace(table, logits=table.logits[:, classes])
+        spill = self.spill and self.spill.grown(self.classes).only(classes)
+        return replace(
+            self, table=table.take(table.targets >= 0), classes=len(classes), spill=spill
+        )
+
+
+class Sampler:
+    """Takes rows as they stream in, and never holds much more than `FIT_CAPACITY`."""
+
+    def __init__(self, classes: int, unit: bool | None = None) -> None:
+        self._classes, self._unit = classes, unit
+        self._spill: Moments | None = None
+        self._waiting: list[Table] = []
+        self._priorities: list[Tensor] = []
+        self._seen: list[Tensor] = []
+        self._rows = 0
+
+    def add(self, table: Table, keys: Tensor) -> None:
+        self._waiting.append(table)
+        self._priorities.append(priorities_of(table))
+        self._seen.append(keys)
+        self._rows += len(table)
+        if self._rows > 1.75 * capacity(FIT_CAPACITY, table, self._classes):
+            self._thin()
+
+    def absorb(self, sample: Sample) -> None:
+        if sample.spill is not None:
+            self._spill, self._unit = sample.spill.merge(self._spill), sample.unit
+        self.add(sample.table, sample.seen)
+
+    def finish(self) -> Sample | None:
+        if not self._waiting:
+            return None
+        sample = self._thin()
+        table = sample.table.take(sample.table.owners.argsort(stable=True))
+        return replace(sample, table=table, seen=sample.seen.unique())
+
+    def _thin(self) -> Sample:
+        table, priorities = Table.join(self._waiting), torch.cat(self._priorities)
+        self._waiting.clear()
+        whole = Sample(table, self._classes, torch.cat(self._seen), self._spill, self._unit)
+        sample, kept = whole.thinned(FIT_CAPACITY, priorities)
+        self._waiting, self._priorities = [sample.table], [priorities[kept]]
+        self._spill, self._unit, self._rows = sample.spill, sample.unit, len(sample.table)
+        return sample
+
+
+def merged(samples: list[Sample]) -> Sample:
+    together = Sampler(samples[0].classes)
+    for sample in samples:
+        together.absorb(sample)
+    return together.finish() or samples[0]
+
+
+def capacity(most_rows_and_bytes: tuple[int, int], table: Table, classes: int) -> int:
+    rows, size = most_rows_and_bytes
+    width = table.latent.shape[1] + (0 if table.logits is None else table.logits.shape[1])
+    return max(min(rows, size // (4 * width)), MIN_ROWS_PER_CLASS * classes)
+
+
+def priorities_of(table: Table) -> Tensor:
+    """Uniform numbers that depend on a row's place alone, not on how rows were batched."""
+    _, counts = table.owners.unique_consecutive(return_counts=True)
+    positions = torch.arange(len(table)) - (counts.cumsum(0) - counts).repeat_interleave(counts)
+    state = (table.owners * 2**24 + positions + 1).numpy().astype(np.uint64)
+    for multiplier in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
+        state = state * np.uint64(multiplier)
+        state ^= state >> np.uint64(31)
+    return torch.from_numpy((state >> np.uint64(32)) / 2.0**32)

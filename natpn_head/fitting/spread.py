@@ -1,0 +1,71 @@
+"""Fits a family's spread (temperature, noise or dispersion) to held-out rows."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from natpn_head.families import Family
+from natpn_head.fitting.decoder import smoothed_mean
+
+COARSE_STEP, MAX_STEPS = 1.0, 24
+# Where targets are nearly free of noise, even a 0.1% share of the prior spoils predictions.
+# Evidence is then raised by a factor, if that gains this many nats on held-out rows.
+LIFTS, MIN_LIFT_GAIN = (30.0, 1000.0, 30_000.0), 0.05
+
+
+def fit_lift_and_spread(
+    family: Family, outputs: Tensor, targets: Tensor, relative_evidence: Tensor
+) -> tuple[float, float]:
+    """Fits the spread; returns the log of the lift, and the held-out log loss."""
+    best = (0.0, fit_spread(family, outputs, targets, relative_evidence))
+    for lift in () if family.tempered else map(math.log, LIFTS):
+        before = family.log_spread
+        loss = fit_spread(family, outputs, targets, relative_evidence + lift)
+        if loss > best[1] - MIN_LIFT_GAIN:
+            family.log_spread = before
+            break
+        best = (lift, loss)
+    return best
+
+
+def fit_spread(
+    family: Family, outputs: Tensor, targets: Tensor, relative_evidence: Tensor
+) -> float:
+    """Sets `family.log_spread`, and returns the log loss there. The evidence is log(n/n₀)."""
+    start = family.log_spread.detach()
+
+    def loss_at(log_spread: Tensor) -> Tensor:
+        family.log_spread = log_spread
+        estimate, log_evidence = family.link(outputs), relative_evidence + family.log_prior_evidence
+
+        def losses(labels: Tensor) -> Tensor:
+            return family.log_loss(estimate, log_evidence, labels)
+
+        loss = smoothed_mean(losses, targets) if family.tempered else losses(targets).mean()
+        # Worth a fraction of one row: it only matters where a handful of rows are held out.
+        return loss + 0.1 * (log_spread - start).square().sum() / len(targets)
+
+    best, least = start, float(loss_at(start))
+    for step in (COARSE_STEP, -COARSE_STEP):
+        for _ in range(MAX_STEPS):
+            if not (loss := float(loss_at(best + step))) < least:
+                break
+            best, least = best + step, loss
+
+    free = best.clone().requires_grad_()
+    optimizer = torch.optim.LBFGS(
+        [free], max_iter=8, tolerance_change=1e-5, line_search_fn="strong_wolfe"
+    )
+
+    def objective() -> Tensor:
+        free.grad = None
+        loss = loss_at(free)
+        loss.backward()
+        return loss.detach()
+
+    optimizer.step(objective)
+    if (refined := float(loss_at(free.detach()))) < least:
+        best, least = free.detach(), refined
+    family.log_spread = best
+    return least

@@ -1,0 +1,29 @@
+"""Warns where a fit worked but its result is weak."""
+
+from natpn_head.basics.limits import MIN_SPREAD
+from natpn_head.basics.notices import listed, warn
+from natpn_head.calibration import DEFAULT_FALSE_ALARM, rows_needed
+from natpn_head.fitting.fit import Fit
+
+
+def warn_of_weaknesses(head: Fit) -> None:
+    sample, table, held_out = head.sample, head.sample.table, len(head.held_out)
+    if held_out < (needed := rows_needed(DEFAULT_FALSE_ALARM)):
+        warn(
+            f"Only {held_out} rows could be held out, and it takes {needed} for familiarity to "
+            f"reach {DEFAULT_FALSE_ALARM}: no input will be called unfamiliar. Add rows or groups."
+        )
+    if (table.latent.amax(0) - table.latent.amin(0) <= MIN_SPREAD).all():
+        warn("The features are constant, so the head cannot tell inputs apart. Check the inputs.")
+    if sample.classes and table.logits is None:
+        single = [head.labels.classes[i] for i in (sample.totals() == 1).nonzero()[:, 0]]
+        if single:
+            warn(
+                f"These classes have a single row: {listed(single)}. Their inputs will often be "
+                "missed or called unfamiliar. Add rows."
+            )
+    if not head.network.family.tempered and not table.labelled.any():
+        warn(
+            "Without targets the noise cannot be measured, so intervals are as wide as the "
+            "predictions' own spread. Pass targets to fit or calibrate."
+        )

@@ -1,1 +1,0 @@
-"""Turns what users pass into rows, and rows into batches."""

@@ -1,0 +1,6 @@
+"""From a reading to the posterior's update, and to the shift score."""
+
+from natpn_head.network.posterior import NO_EVIDENCE, PosteriorNetwork
+from natpn_head.network.shift import ShiftSignal
+
+__all__ = ["NO_EVIDENCE", "PosteriorNetwork", "ShiftSignal"]

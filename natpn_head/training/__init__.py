@@ -1,1 +1,0 @@
-"""Fitting: the closed-form default, the paper's gradient phases, joint training, calibration."""

@@ -1,0 +1,94 @@
+"""`calibrate`: thresholds from fresh rows, with guarantees."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from natpn_head.basics.limits import share
+from natpn_head.basics.notices import listed, warn
+from natpn_head.calibration.error_bound import confidence_floor
+from natpn_head.calibration.thresholds import ACCEPT, Calibration, alarms_allowed, rows_needed
+from natpn_head.data.rows import Scores
+from natpn_head.encoding.batches import Pass
+from natpn_head.families import Family
+from natpn_head.verbs.scorers import Scorer
+
+# A class is missed if the training rows' shares would have given it this many rows.
+EXPECTED_ROWS = 3
+
+
+def calibrate(
+    scorer: Scorer, inputs: Any, labels: Any, false_alarm: float, max_error: float | None, run: Pass
+) -> Calibration:
+    scorer.check_weights()
+    false_alarm, source = share("false_alarm", false_alarm), scorer.source(inputs)
+    labelled = source.has_known_labels(labels, scorer.labels)
+    if max_error is not None:
+        max_error = share("max_error", max_error)
+        if not scorer.labels.has_classes:
+            raise ValueError("max_error counts wrong labels; for these targets use interval().")
+        if not labelled:
+            raise ValueError("max_error needs the rows' labels; pass them too.")
+    if not source.count() or not scorer.labels.per_position:
+        _require_rows(false_alarm, source.count(), "rows")
+    scores, family = (
+        scorer.score(source, replace(run, keyed=True), labelled),
+        scorer.family.on_cpu(),
+    )
+    assert scores.keys is not None
+    distinct = scores.take(torch.from_numpy(np.unique(scores.keys.numpy(), return_index=True)[1]))
+    _require_rows(false_alarm, len(distinct.flat()), "distinct rows")
+    calibration = Calibration.of(family, scores, false_alarm)
+    if not labelled:
+        calibration = calibration.replace(nonconformity=scorer.calibration.nonconformity)
+    if max_error is not None:
+        # Copies prove nothing more, but a frequent input that is wrong does count each time.
+        floors = [_confidence_floor(family, calibration, x, max_error) for x in (distinct, scores)]
+        calibration = calibration.with_confidence_floor(max(floors))
+    _warn_of_weak_rows(scorer, scores, len(distinct))
+    device = scorer.calibration.floors.device
+    return calibration.replace(max_error=max_error, guaranteed=True).to(device)
+
+
+def _require_rows(false_alarm: float, count: int, what: str) -> None:
+    if not alarms_allowed(false_alarm, count):
+        raise ValueError(
+            f"false_alarm={false_alarm} needs at least {rows_needed(false_alarm)} {what}, and "
+            f"there are {count}. Add rows, or allow {1 / (count + 1):.3g}."
+        )
+
+
+def _confidence_floor(
+    family: Family, calibration: Calibration, scores: Scores, max_error: float
+) -> float:
+    rows, targets = scores.flat().with_labels()
+    confidence = family.confidence(family.probs(rows.estimate, rows.log_evidence))
+    assert confidence is not None
+    passed = calibration.decide(rows, None) == ACCEPT
+    wrong = family.errors(rows.value, targets).to(torch.long)
+    return confidence_floor(confidence[passed].numpy(), wrong[passed].numpy(), max_error)
+
+
+def _warn_of_weak_rows(scorer: Scorer, scores: Scores, distinct: int) -> None:
+    if seen := scorer.overlap(scores):
+        warn(
+            f"{seen} of these {len(scores)} rows were also in fit. Unless new inputs repeat "
+            "training rows as often, the guarantees do not hold: calibrate on fresh rows."
+        )
+    if distinct <= len(scores) / 2:
+        warn(f"Only {distinct} of these {len(scores)} rows differ, so the thresholds are rough.")
+    if classes := scorer.family.strata:
+        rows, sample = scores.flat(), scorer.members[0].state.memory.kept
+        # Without labels, the predictions show which classes are there.
+        found = rows.value if rows.targets is None else rows.with_labels()[1]
+        totals = torch.ones(classes) if sample is None else sample.totals()
+        is_due = len(found) * totals / totals.sum() >= EXPECTED_ROWS
+        is_absent = found.bincount(minlength=classes) == 0
+        if (is_due & is_absent).any():
+            names = scorer.labels.only(is_absent.nonzero()[:, 0].tolist()).classes
+            warn(
+                f"These rows lack the classes {listed(names)}, so the guarantees say nothing of "
+                "their inputs. Calibrate on a random sample of what the model will meet."
+            )

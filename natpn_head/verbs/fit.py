@@ -1,0 +1,135 @@
+"""`fit`, and the steps that every verb which fits has in common."""
+
+import sys
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from natpn_head.basics import limits
+from natpn_head.basics.notices import warn
+from natpn_head.calibration import DEFAULT_FALSE_ALARM, Calibration, rows_needed
+from natpn_head.data.frames import feature_columns
+from natpn_head.data.source import Source
+from natpn_head.encoding.batches import Pass
+from natpn_head.encoding.encoder import Encoder
+from natpn_head.families import families_for
+from natpn_head.fitting.collect import Job, collect, group_keys
+from natpn_head.fitting.context import Context
+from natpn_head.fitting.fit import Fit, fit_head
+from natpn_head.fitting.joint import train_jointly
+from natpn_head.fitting.memory import Memory, no_keys
+from natpn_head.fitting.sample import Sample
+from natpn_head.fitting.weaknesses import warn_of_weaknesses
+from natpn_head.labels import Labels
+from natpn_head.state import FitState
+
+
+def fit(
+    encoder: Encoder,
+    earlier: FitState | None,
+    context: Context,
+    inputs: Any,
+    labels: Any,
+    groups: Any,
+    train_backbone: bool | int,
+    run: Pass,
+) -> FitState:
+    """Of an `earlier` state, only what it knows of the backbone's training carries over."""
+    columns = feature_columns(inputs, labels)
+    source = encoder.source(inputs, columns)
+    rows = labels_to_learn(source, labels, encoder.keeps_classifier and not train_backbone)
+    known = encoder.new_labels(families_for(context.task)[0].labels, source, rows)
+    job = job_of(encoder, context, source, grown(known, rows), rows is not None, groups, run)
+    trained, is_tuned = no_keys(), False
+    if earlier is not None:
+        trained, is_tuned = earlier.memory.trained, earlier.is_tuned
+        if (encoder.thaw is not None or is_tuned) and earlier.latents_moved(encoder):
+            trained, is_tuned = torch.cat([trained, earlier.memory.seen()]).unique(), True
+    if not train_backbone:
+        sample = pinning(collect(job, encoder.batches(source, job.run)), trained)
+        return state_of(
+            fit_head(sample, job.labels, context), encoder, context, trained, columns, is_tuned
+        )
+    blocks = None if train_backbone is True else train_backbone
+    with train_jointly(encoder, job, context, blocks) as (network, sample, keys):
+        trained = torch.cat([trained, keys]).unique()
+        fitted = fit_head(pinning(sample, trained), job.labels, context, network, jointly=True)
+        return state_of(fitted, encoder, context, trained, columns, is_tuned=True)
+
+
+def labels_to_learn(source: Source, labels: Any, are_optional: bool) -> list[Any] | None:
+    rows = source.find_labels(labels)
+    if not source.count():
+        raise ValueError("There are no inputs to fit on.")
+    limits.check_rows(source.count())
+    if rows is None and not are_optional:
+        raise ValueError(
+            "The labels are missing. Pass one for each input; only a frozen model attached "
+            "with keep_classifier=True can do without."
+        )
+    return rows
+
+
+def grown(known: Labels, rows: list[Any] | None) -> Labels:
+    """With the new classes among these rows' labels, which are all checked."""
+    learned = known if rows is None else known.learn(rows)
+    learned.check_fittable()
+    limits.check_classes(len(learned.classes))
+    return learned
+
+
+def job_of(
+    encoder: Encoder,
+    context: Context,
+    source: Source,
+    labels: Labels,
+    has_labels: bool,
+    groups: Any,
+    run: Pass,
+) -> Job:
+    grouped = group_keys(source, groups)
+    statistics = context.settings.shift_signal and not labels.per_position
+    run = replace(run, keyed=True, per_position=labels.per_position, statistics=statistics)
+    return Job(context.task, source, labels, has_labels, encoder.for_fitting(run, source), grouped)
+
+
+def pinning(sample: Sample, trained: Tensor) -> Sample:
+    """Never holds out the rows that the backbone was trained on, if enough others are left."""
+    pinned = torch.isin(sample.table.keys, trained) | sample.table.pinned
+    if (~pinned).sum() >= rows_needed(DEFAULT_FALSE_ALARM):
+        return replace(sample, table=replace(sample.table, pinned=pinned))
+    if (pinned != sample.table.pinned).any():
+        warn(
+            "These rows were in fit. If the backbone was trained on them too, new inputs will "
+            "look unfamiliar too often: add rows that it never saw, or calibrate on such rows."
+        )
+    return sample
+
+
+def state_of(
+    fitted: Fit,
+    encoder: Encoder,
+    context: Context,
+    trained: Tensor,
+    columns: list[str] | None,
+    is_tuned: bool,
+    earlier: Calibration | None = None,
+) -> FitState:
+    """The one place where a fit becomes a state. It has no guarantees.
+
+    The false-alarm rate and the threshold for "ambiguous" that an `earlier` one had are kept.
+    """
+    network, held_out, rate = fitted.network, fitted.held_out, DEFAULT_FALSE_ALARM
+    if earlier is not None and len(held_out) >= rows_needed(earlier.false_alarm):
+        rate = earlier.false_alarm
+    calibration = Calibration.of(network.family, held_out, rate)
+    if earlier is not None:
+        calibration = calibration.with_confidence_floor(float(earlier.floors[2]))
+    warn_of_weaknesses(fitted)
+    if context.progress and len(families_for(context.task, context.settings.count_family)) > 1:
+        print(f"Chose the {network.family.name} family by held-out likelihood.", file=sys.stderr)
+    parts = (fitted.labels, network, fitted.shift, calibration, fitted.sketching)
+    memory = Memory(fitted.sample.for_memory(), trained)
+    return FitState(*parts, memory, columns, is_tuned).bound_to(encoder)

@@ -1,0 +1,33 @@
+"""`save_pretrained`."""
+
+from pathlib import Path
+
+from natpn_head.encoding.encoder import Backbone
+from natpn_head.saving import schema
+from natpn_head.saving.backbone import describe_backbone
+from natpn_head.saving.card import model_card
+from natpn_head.saving.folder import Writer, writing
+from natpn_head.saving.states import describe_head, describe_memory
+from natpn_head.verbs.scorers import OneScorer, Scorer
+
+
+def save(scorer: Scorer, path: Path) -> None:
+    scorer.check_weights(tolerates_stale=True)
+    with writing(path) as writer:
+        members = [_describe(member, writer) for member in scorer.members]
+        saved: schema.Saved = members[0]
+        if not isinstance(scorer, OneScorer):
+            (calibration,), file = writer.add_records("calibration", calibration=scorer.calibration)
+            saved = schema.Ensemble(members[0].task, members, calibration, file)
+        writer.commit(saved, model_card(saved, scorer.family.name, scorer.guarantees()))
+
+
+def _describe(scorer: OneScorer, writer: Writer) -> schema.Head | schema.Model:
+    state, encoder = scorer.state, scorer.encoder
+    head, file = describe_head(state, writer)
+    memory = describe_memory(state.memory, writer)
+    fields = (scorer.task, vars(scorer.config), scorer.is_stale(), head, file, memory)
+    if not isinstance(encoder, Backbone):
+        return schema.Head(*fields)
+    is_tuned = state.is_tuned or state.backbone_changed(encoder)
+    return schema.Model(*fields, describe_backbone(encoder.adapter, writer, is_tuned))
