@@ -35,7 +35,7 @@ def disturbed(density):
 @pytest.mark.parametrize("base", ["standard", "classes", "no classes", "kernels"])
 def test_integrates_to_one(flow, base):
     density = disturbed(Density(base_of(base)).with_layers(flow, 3, RANDOM))
-    axis = torch.linspace(-16, 16, 321)
+    axis = torch.linspace(-28, 28, 561)
     grid = torch.cartesian_prod(axis, axis)
     with torch.no_grad():
         assert float(density(grid).exp().sum()) * 0.1**2 == pytest.approx(1, abs=3e-3)
