@@ -12,8 +12,11 @@ from natpn_head.encoding.encoder import Encoder
 from natpn_head.families import families_for
 from natpn_head.fitting.context import Context
 from natpn_head.predictor import Predictor
+from natpn_head.review.results import Audit
 from natpn_head.saving.migrations import migrate_state_dict
 from natpn_head.state import FitState
+from natpn_head.verbs.audit import audit
+from natpn_head.verbs.correct import forget, relabel, rename_labels
 from natpn_head.verbs.fit import fit
 from natpn_head.verbs.refresh import refresh
 from natpn_head.verbs.scorers import OneScorer
@@ -43,6 +46,7 @@ class Learner(Predictor):
         labels: Any = None,
         *,
         groups: Any = None,
+        ids: Any = None,
         train_backbone: bool | int = False,
         batch_size: int = 32,
         cache_dir: str | os.PathLike[str] | None = None,
@@ -54,6 +58,8 @@ class Learner(Predictor):
             inputs: A list, array, frame, data set or loader.
             labels: One per input, unless the inputs carry them or the classifier is kept.
             groups: One value per input, such as its author. A group is held out together.
+            ids: A string or an integer per input, by which `explain`, `audit`, `relabel` and
+                `forget` know it. By default a Series' or a frame's index, else the row's number.
             train_backbone: True to train all of the backbone, or a number of its last blocks.
             cache_dir: A folder from which a killed fit resumes.
             batch_size, progress: As in `predict`.
@@ -67,7 +73,7 @@ class Learner(Predictor):
         )
         context = Context(self.task, self.head_config, encoder.device, encoder.dtype, progress)
         run = Pass(batch_size, progress, cache_dir=folder)
-        self._head = fit(encoder, self._head, context, inputs, labels, groups, train_backbone, run)
+        self._head = fit(encoder, self._head, context, inputs, labels, groups, ids, train_backbone, run)
         return self
 
     def update(
@@ -76,6 +82,7 @@ class Learner(Predictor):
         labels: Any = None,
         *,
         groups: Any = None,
+        ids: Any = None,
         batch_size: int = 32,
         progress: bool = True,
     ) -> Self:
@@ -84,12 +91,13 @@ class Learner(Predictor):
         Args:
             inputs: The new inputs. One that the head already has takes its new label.
             labels, groups: As in `fit`.
+            ids: As in `fit`. A row replaces the one that has its id.
             batch_size, progress: As in `predict`.
 
         >>> head.update(features + 20, ["far"] * len(features)).classes
         ['high', 'low', 'far']
         """
-        self._head = update(self._scorer(), inputs, labels, groups, Pass(batch_size, progress))
+        self._head = update(self._scorer(), inputs, labels, groups, ids, Pass(batch_size, progress))
         return self
 
     def remove_labels(self, labels: Any) -> Self:
@@ -103,6 +111,53 @@ class Learner(Predictor):
         """
         self._head = remove_labels(self._scorer(), labels)
         return self
+
+    def relabel(self, changes: Any) -> Self:
+        """Corrects the labels of training rows and fits again, without their inputs.
+
+        Args:
+            changes: A dict from a row's id to its new label, which may be a new class.
+
+        >>> head.relabel({0: "other", 2: "other"}).classes
+        ['high', 'low', 'other']
+        """
+        self._head = relabel(self._scorer(), changes)
+        return self
+
+    def rename_labels(self, changes: Any) -> Self:
+        """Renames classes. Two that get the same name are merged, which voids the guarantees.
+
+        Args:
+            changes: A dict from old names to new ones.
+
+        >>> head.rename_labels({"high": "up"}).classes
+        ['up', 'low']
+        """
+        self._head = rename_labels(self._scorer(), changes)
+        return self
+
+    def forget(self, ids: Any = None, groups: Any = None) -> Self:
+        """Drops training rows and fits again. Save over the old folder to clear that too.
+
+        It warns where a trace may stay, as in a backbone that was trained.
+
+        Args:
+            ids: One row's id, or several.
+            groups: One group, or several, as given to `fit` or `update`.
+
+        >>> len(head.forget(ids=[0, 1]).audit())
+        98
+        """
+        self._head = forget(self._scorer(), ids, groups)
+        return self
+
+    def audit(self) -> Audit:
+        """Ranks the training rows, the most suspect first, by fits that did not see them.
+
+        >>> head.relabel({0: "high"}).audit()[0].suggestion
+        'low'
+        """
+        return audit(self._scorer())
 
     def refresh(
         self,

@@ -7,6 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from natpn_head.data.ids import packed
+
 
 @dataclass(frozen=True, kw_only=True)
 class Rows:
@@ -107,6 +109,11 @@ class Table(Reading):
     groups: Tensor
     # The input's place in the order given.
     owners: Tensor
+    # (N, bytes), as `ids.packed` gives them. Format 1 had none.
+    ids: Tensor | None = None
+
+    def row_ids(self) -> Tensor:
+        return packed(self.owners.tolist()) if self.ids is None else self.ids
 
 
 @dataclass(frozen=True, kw_only=True)

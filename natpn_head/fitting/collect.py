@@ -14,6 +14,7 @@ from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Batch, Pass, digest
 from natpn_head.encoding.targets import Targets
 from natpn_head.families import Family, families_for
+from natpn_head.fitting.naming import Naming
 from natpn_head.fitting.sample import Sample, Sampler, merged
 from natpn_head.labels import Labels
 from natpn_head.labels.base import is_missing
@@ -34,6 +35,7 @@ class Job:
     has_labels: bool
     run: Pass
     groups: Tensor | None = None
+    naming: Naming | None = None
 
     def family(self) -> Family:
         return families_for(self.task)[0](self.labels.shape, len(self.labels.classes))
@@ -46,7 +48,11 @@ def group_keys(source: Source, given: Any) -> Tensor | None:
     for index, group in enumerate(groups):
         if is_missing(group):
             raise ValueError(f"The group of row {index} is missing. Give it a value of its own.")
-    return torch.tensor([digest(repr(group).encode()) for group in groups])
+    return torch.tensor(list(map(group_key, groups)))
+
+
+def group_key(group: Any) -> int:
+    return digest(repr(group).encode())
 
 
 def collect(
@@ -73,6 +79,8 @@ def collect(
     if not any(len(sample.table) for sample in samples):
         raise ValueError("No labelled position is left once padding and truncation are removed.")
     sample = merged(samples) if len(samples) > 1 else samples[0]
+    if job.naming is not None:
+        sample = job.naming.named(sample, job.groups is not None)
     return sample if earlier is None else earlier.followed_by(sample)
 
 

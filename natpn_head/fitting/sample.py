@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from natpn_head.data.ids import among, unpacked
 from natpn_head.data.rows import Table
 from natpn_head.density.latent_map import directions, is_embedding
 from natpn_head.density.moments import Moments
@@ -27,6 +28,7 @@ class Sample:
     seen: Tensor  # the keys of all inputs, sampled or not
     spill: Moments | None = None
     unit: bool | None = None
+    next_id: int = 0  # for a row that is given none; a number is never used twice
 
     @property
     def strata(self) -> Tensor:
@@ -72,12 +74,17 @@ class Sample:
         return replace(self, table=replace(self.table, targets=targets))
 
     def followed_by(self, later: "Sample") -> "Sample":
-        """Both samples' rows. An input in both has the later one's label, if that has any."""
-        ours, theirs = self.table, later.table
+        """Both samples' rows. An input in both has the later one's label, if that has any.
+
+        A later row also replaces an earlier one of the same id.
+        """
+        ours, theirs = (replace(x.table, ids=x.table.row_ids()) for x in (self, later))
         theirs = replace(theirs, owners=theirs.owners + ours.owners.max() + 1)
         ours = ours.take(~torch.isin(ours.keys, theirs.keys[theirs.labelled]))
         theirs = theirs.take(theirs.labelled | ~torch.isin(theirs.keys, ours.keys))
-        return merged([replace(self, table=ours), replace(later, table=theirs)])
+        ours = ours.take(~among(ours.row_ids(), unpacked(theirs.row_ids())))
+        both = merged([replace(self, table=ours), replace(later, table=theirs)])
+        return replace(both, next_id=max(self.next_id, later.next_id))
 
     def keeping(self, classes: Tensor) -> "Sample":
         """Only these classes, numbered from 0 in the order given."""

@@ -44,6 +44,8 @@ class Memory(Struct):
     unit: bool | None = None
     # The tensor with the keys of the inputs that the backbone was trained on.
     trained: Literal["trained", "seen"] | None = None
+    # The id of the next row that is given none. Without it, the rows' numbers go on.
+    next_id: int | None = None
 
 
 class Backbone(Struct, rename={"class_name": "class"}):

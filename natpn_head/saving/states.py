@@ -30,7 +30,7 @@ def describe_memory(memory: Memory, writer: Writer) -> schema.Memory:
     if sample.spill is not None:
         tensors |= {f"spill.{name}": value for name, value in vars(sample.spill).items()}
     file = writer.add_tensors("memory", tensors | {"seen": sample.seen, "trained": memory.trained})
-    return schema.Memory(file, sample.classes, sample.unit, "trained")
+    return schema.Memory(file, sample.classes, sample.unit, "trained", sample.next_id)
 
 
 def restore_state(saved: schema.Head, reader: Reader) -> FitState:
@@ -63,7 +63,8 @@ def _restore_memory(saved: schema.Memory, reader: Reader) -> Memory:
         for prefix in ("table.", "spill.")
     )
     moments = Moments(**spill) if spill else None
-    sample = Sample(Table.of(table), saved.classes, tensors["seen"], moments, saved.unit)
+    next_id = saved.next_id or int(table["owners"].max()) + 1
+    sample = Sample(Table.of(table), saved.classes, tensors["seen"], moments, saved.unit, next_id)
     return Memory(sample, tensors[saved.trained] if saved.trained else no_keys(), saved.file)
 
 

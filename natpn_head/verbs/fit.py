@@ -20,6 +20,7 @@ from natpn_head.fitting.context import Context
 from natpn_head.fitting.fit import Fit, fit_head
 from natpn_head.fitting.joint import train_jointly
 from natpn_head.fitting.memory import Memory, no_keys
+from natpn_head.fitting.naming import Naming
 from natpn_head.fitting.sample import Sample
 from natpn_head.fitting.weaknesses import warn_of_weaknesses
 from natpn_head.labels import Labels
@@ -33,6 +34,7 @@ def fit(
     inputs: Any,
     labels: Any,
     groups: Any,
+    ids: Any,
     train_backbone: bool | int,
     run: Pass,
 ) -> FitState:
@@ -42,6 +44,7 @@ def fit(
     rows = labels_to_learn(source, labels, encoder.keeps_classifier and not train_backbone)
     known = encoder.new_labels(families_for(context.task)[0].labels, source, rows)
     job = job_of(encoder, context, source, grown(known, rows), rows is not None, groups, run)
+    job = replace(job, naming=Naming.of(source, inputs, ids))
     trained, is_tuned = no_keys(), False
     if earlier is not None:
         trained, is_tuned = earlier.memory.trained, earlier.is_tuned

@@ -9,6 +9,7 @@ from natpn_head.basics.notices import listed, warn
 from natpn_head.encoding.batches import Pass
 from natpn_head.fitting.collect import collect
 from natpn_head.fitting.fit import fit_head
+from natpn_head.fitting.naming import Naming
 from natpn_head.fitting.sample import Sample
 from natpn_head.labels import ClassLabels, Labels, as_rows
 from natpn_head.state import FitState
@@ -16,11 +17,12 @@ from natpn_head.verbs.fit import grown, job_of, labels_to_learn, pinning, state_
 from natpn_head.verbs.scorers import OneScorer
 
 
-def update(scorer: OneScorer, inputs: Any, labels: Any, groups: Any, run: Pass) -> FitState:
+def update(scorer: OneScorer, inputs: Any, labels: Any, groups: Any, ids: Any, run: Pass) -> FitState:
     encoder, earlier, source = scorer.encoder, remembered(scorer, "update"), scorer.source(inputs)
     rows = labels_to_learn(source, labels, encoder.keeps_classifier)
     known = grown(scorer.labels, rows)
     job = job_of(encoder, scorer.context(), source, known, rows is not None, groups, run)
+    job = replace(job, naming=Naming.of(source, inputs, ids, earlier))
     earlier = earlier.with_more_classes(len(known.classes) - len(scorer.labels.classes))
     return refit(
         scorer, collect(job, encoder.batches(source, job.run), earlier), known, run.progress

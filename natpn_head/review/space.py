@@ -1,0 +1,65 @@
+"""The coordinates in which rows are compared: whitened by the spread within the known classes."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from natpn_head.density.latent_map import LatentMap, column_scales, directions
+from natpn_head.density.moments import Moments
+from natpn_head.fitting.sample import Sample
+
+# How far eigenvalues move towards their mean. Columns of a table need little.
+EMBEDDING_SHRINKAGE, TABLE_SHRINKAGE = 0.5, 0.05
+QUERIES_AT_ONCE = 512
+
+
+@dataclass(frozen=True)
+class Space:
+    """`known` (N, H) are the remembered rows, and `classes` (N,) theirs, or all 0.
+
+    An embedding's points have unit length. A table's rows lie about 1 from their class's mean.
+    """
+
+    latent_map: LatentMap
+    known: Tensor
+    classes: Tensor
+
+    @classmethod
+    def of(cls, sample: Sample) -> Self:
+        latent, strata, unit = sample.table.latent, sample.strata, sample.is_embedding()
+        moments = Moments.of(directions(latent) if unit else latent, strata, max(sample.classes, 1))
+        # With fewer rows than dimensions, the spread that was seen says little of the rest.
+        unseen = latent.shape[1] / (latent.shape[1] + len(latent) - int(moments.counts.gt(0).sum()))
+        shrinkage = max(EMBEDDING_SHRINKAGE if unit else TABLE_SHRINKAGE, unseen)
+        latent_map = LatentMap.fit(moments, None if unit else column_scales(latent), shrinkage)
+        return cls(latent_map, _points(latent_map, latent), strata)
+
+    def points(self, latent: Tensor) -> Tensor:
+        return _points(self.latent_map, latent)
+
+    def similarity(self, distances: Tensor) -> Tensor:
+        """1 for a copy. For embeddings it is the cosine; for tables it falls towards 0."""
+        halved = distances.square() / 2
+        return 1 - halved if self.latent_map.unit else 1 / (1 + halved)
+
+
+def nearest(
+    queries: Tensor, points: Tensor, k: int, apart: tuple[Tensor, Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
+    """(Q, k) distances, rising, and indices. Pairs with equal `apart` values are infinitely far."""
+    k, distances, indices = min(k, len(points)), [], []
+    for part in torch.arange(len(queries)).split(QUERIES_AT_ONCE):
+        gaps = torch.cdist(queries[part], points)
+        if apart is not None:
+            gaps.masked_fill_(apart[0][part, None] == apart[1], torch.inf)
+        found = gaps.topk(k, largest=False)
+        distances.append(found.values)
+        indices.append(found.indices)
+    return torch.cat(distances), torch.cat(indices)
+
+
+def _points(latent_map: LatentMap, latent: Tensor) -> Tensor:
+    whitened = latent_map.forward(latent.float())
+    return directions(whitened) if latent_map.unit else whitened / whitened.shape[-1] ** 0.5

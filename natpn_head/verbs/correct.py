@@ -1,0 +1,169 @@
+"""`relabel`, `rename_labels` and `forget`: a new fit on the remembered rows, corrected."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from natpn_head.basics.notices import listed, warn
+from natpn_head.data.ids import Id, among, checked_id, packed, unpacked
+from natpn_head.density.latent_map import directions
+from natpn_head.density.moments import Moments, group_means
+from natpn_head.fitting.collect import group_key
+from natpn_head.fitting.sample import Sample
+from natpn_head.labels import ClassLabels, as_rows
+from natpn_head.state import FitState
+from natpn_head.verbs.fit import grown
+from natpn_head.verbs.scorers import OneScorer
+from natpn_head.verbs.update import refit, remembered
+
+
+def relabel(scorer: OneScorer, changes: Any) -> FitState:
+    pairs = _pairs(changes, "relabel", "{row_id: label}")
+    if scorer.labels.per_position:
+        raise ValueError(
+            "These labels come per token or pixel, and only a sample of the positions is "
+            "remembered. Give the input to update again, with its corrected labels."
+        )
+    sample = remembered(scorer, "relabel")
+    if not pairs:
+        return scorer.state
+    ids = [checked_id(row_id, "to relabel") for row_id, _ in pairs]
+    if len(set(map(str, ids))) < len(ids):
+        raise ValueError("An id is given twice. Give each row one label.")
+    places = {str(x): place for place, x in enumerate(unpacked(sample.table.row_ids()))}
+    if absent := [row_id for row_id in ids if str(row_id) not in places]:
+        raise ValueError(_no_such("id", absent, sample))
+    rows = as_rows([label for _, label in pairs])
+    known = grown(scorer.labels, rows)
+    sample = sample.with_more_classes(len(known.classes) - len(scorer.labels.classes))
+    table, where = sample.table, (torch.tensor([places[str(row_id)] for row_id in ids]),)
+    table = replace(
+        table,
+        targets=table.targets.index_put(where, known.encode(rows).to(table.targets.dtype)),
+        labelled=table.labelled.index_put(where, torch.tensor(True)),
+    )
+    return refit(scorer, replace(sample, table=table), known)
+
+
+def rename_labels(scorer: OneScorer, changes: Any) -> FitState:
+    known, pairs = scorer.labels, _pairs(changes, "rename_labels", "{old: new}")
+    if not isinstance(known, ClassLabels):
+        raise ValueError("These targets have no classes to rename. To change some, use relabel.")
+    names = list(known.classes)
+    for old, new in pairs:
+        names[known.index_of(old)] = as_rows([new])[0]
+    ClassLabels().learn(names)  # raises at a missing name, or at mixed types
+    renamed = replace(known, classes=list(dict.fromkeys(names)))
+    if len(renamed.classes) == len(names):  # nothing to fit, so the guarantees stay
+        scorer.check_weights()
+        return scorer.state.replace(labels=renamed)
+    if scorer.encoder.keeps_classifier:
+        raise ValueError(
+            "The classes of a kept classifier cannot be merged. Attach without keep_classifier, "
+            "and fit the classes you want."
+        )
+    renamed.check_fittable()
+    places = {name: place for place, name in enumerate(renamed.classes)}
+    numbers = torch.tensor([places[name] for name in names])
+    return refit(scorer, _merging(remembered(scorer, "rename_labels"), numbers), renamed)
+
+
+def forget(scorer: OneScorer, ids: Any, groups: Any) -> FitState:
+    if ids is None and groups is None:
+        raise ValueError("forget needs the rows to drop: pass ids, groups or both.")
+    sample, state = remembered(scorer, "forget"), scorer.state
+    wanted = [checked_id(row_id, "to forget") for row_id in _several(ids, "ids")]
+    group_keys = {group_key(group): group for group in _several(groups, "groups")}
+    if not wanted and not group_keys:
+        return state
+    _require_present(sample, wanted, group_keys)
+    table = sample.table
+    in_groups = torch.isin(table.groups, torch.tensor(list(group_keys), dtype=torch.long))
+    is_gone = among(table.row_ids(), wanted) | in_groups
+    if is_gone.all():
+        raise ValueError("That would forget every row. Delete the head and its folder instead.")
+    rest = table.take(~is_gone)
+    # Packed anew, as the padding would tell the length of a forgotten id.
+    rest = replace(rest, ids=packed(unpacked(rest.row_ids())))
+    sample = _without_spill(replace(sample, table=rest, seen=rest.keys.unique()))
+    trained = state.memory.trained
+    gone = table.keys[is_gone & ~torch.isin(table.keys, rest.keys)]
+    memory = replace(state.memory, trained=trained[~torch.isin(trained, gone)])
+    cleared = OneScorer(scorer.encoder, state.replace(memory=memory), scorer.task, scorer.config)
+    new = refit(cleared, sample, scorer.labels)
+    if state.is_tuned or len(trained):
+        warn(
+            "The backbone was trained, perhaps on these rows, and its weights cannot forget them. "
+            "To be rid of every trace, fit again from the original backbone, without those rows."
+        )
+    return new
+
+
+def _pairs(changes: Any, verb: str, form: str) -> list[tuple[Any, Any]]:
+    if not isinstance(changes, Mapping) and getattr(changes, "ndim", 0) != 1:
+        raise ValueError(f"{verb} takes a dict, {form}, and not a {type(changes).__name__}.")
+    if not hasattr(changes, "items"):
+        raise ValueError(f"{verb} takes a dict, {form}, and not an array.")
+    return list(changes.items())
+
+
+def _several(values: Any, name: str) -> list[Any]:
+    if values is None:
+        return []
+    return as_rows(list(values) if isinstance(values, set | frozenset) else values, name)
+
+
+def _no_such(kind: str, absent: list[Any], sample: Sample) -> str:
+    fix = "It was never given, or its row has been replaced or forgotten."
+    if sample.spill is not None:
+        fix = "Only a sample of the rows is remembered; give such a row to update again."
+    return f"No remembered row has the {kind} {listed(absent)}. {fix}"
+
+
+def _require_present(sample: Sample, ids: list[Id], groups: dict[int, Any]) -> None:
+    """A misspelt id must not pass for a deletion. Where rows were sampled, any id may be real."""
+    present_ids = set(map(str, unpacked(sample.table.row_ids())))
+    present_groups = set(sample.table.groups.tolist())
+    absent = {
+        "id": [row_id for row_id in ids if str(row_id) not in present_ids],
+        "group": [group for key, group in groups.items() if key not in present_groups],
+    }
+    for kind, values in absent.items():
+        if values and sample.spill is None:
+            raise ValueError(_no_such(kind, values, sample))
+        if values:
+            warn(
+                f"The {kind} {listed(values)} is not in the remembered sample, so it cannot be "
+                "checked. Of all rows outside the sample, only the number per class is kept."
+            )
+
+
+def _without_spill(sample: Sample) -> Sample:
+    """No row can be taken out of running moments, so the sampled rows' own stand in for them."""
+    if sample.spill is None:
+        return sample
+    latent, strata = sample.table.latent, max(sample.classes, 1)
+    own = Moments.of(directions(latent) if sample.unit else latent, sample.strata, strata)
+    counts = sample.spill.grown(strata).counts * (own.counts > 0)
+    return replace(sample, spill=Moments(counts, own.means, own.scatter * counts.sum() / len(latent)))
+
+
+def _merging(sample: Sample, numbers: Tensor) -> Sample:
+    """Class c becomes class `numbers[c]`."""
+    table, count = sample.table, int(numbers.max()) + 1
+    if not sample.classes:
+        columns = table.targets.new_zeros(len(table), count).index_add(1, numbers, table.targets)
+        return replace(sample, table=replace(table, targets=columns.clamp(max=1)))
+    spill = sample.spill and sample.spill.grown(sample.classes)
+    if spill is not None:
+        weights = spill.counts[:, None].to(spill.means.dtype)
+        sums, shares = (group_means(x, numbers, count) for x in (weights * spill.means, weights))
+        means = sums / shares.clamp(min=1e-9)
+        gaps = spill.means - means[numbers]
+        counts = spill.counts.new_zeros(count).index_add(0, numbers, spill.counts)
+        spill = Moments(counts, means, spill.scatter + (weights * gaps).T @ gaps)
+    table = replace(table, targets=numbers[table.targets])
+    return replace(sample, table=table, classes=count, spill=spill)
