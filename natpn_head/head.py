@@ -48,7 +48,13 @@ class NatPNHead(Learner):
         state, weight = self._state(), self.head_config.entropy_weight
         state.watches[0].forget()
         return run_head(
-            state.network, state.labels, Reading(latent=features), labels, weight, False
+            state.network,
+            state.calibration,
+            state.labels,
+            Reading(latent=features),
+            labels,
+            weight,
+            False,
         )
 
     def export_onnx(self, path: str | os.PathLike[str], example: Any = None) -> None:

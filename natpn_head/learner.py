@@ -43,6 +43,7 @@ class Learner(Predictor):
         labels: Any = None,
         *,
         groups: Any = None,
+        unfamiliar: Any = None,
         train_backbone: bool | int = False,
         batch_size: int = 32,
         cache_dir: str | os.PathLike[str] | None = None,
@@ -54,6 +55,7 @@ class Learner(Predictor):
             inputs: A list, array, frame, data set or loader.
             labels: One per input, unless the inputs carry them or the classifier is kept.
             groups: One value per input, such as its author. A group is held out together.
+            unfamiliar: Examples of inputs that must be refused. They never become a class.
             train_backbone: True to train all of the backbone, or a number of its last blocks.
             cache_dir: A folder from which a killed fit resumes.
             batch_size, progress: As in `predict`.
@@ -67,7 +69,9 @@ class Learner(Predictor):
         )
         context = Context(self.task, self.head_config, encoder.device, encoder.dtype, progress)
         run = Pass(batch_size, progress, cache_dir=folder)
-        self._head = fit(encoder, self._head, context, inputs, labels, groups, train_backbone, run)
+        self._head = fit(
+            encoder, self._head, context, inputs, labels, groups, unfamiliar, train_backbone, run
+        )
         return self
 
     def update(
@@ -76,6 +80,7 @@ class Learner(Predictor):
         labels: Any = None,
         *,
         groups: Any = None,
+        unfamiliar: Any = None,
         batch_size: int = 32,
         progress: bool = True,
     ) -> Self:
@@ -84,12 +89,14 @@ class Learner(Predictor):
         Args:
             inputs: The new inputs. One that the head already has takes its new label.
             labels, groups: As in `fit`.
+            unfamiliar: More inputs that must be refused. With them, `inputs` may be empty.
             batch_size, progress: As in `predict`.
 
         >>> head.update(features + 20, ["far"] * len(features)).classes
         ['high', 'low', 'far']
         """
-        self._head = update(self._scorer(), inputs, labels, groups, Pass(batch_size, progress))
+        run = Pass(batch_size, progress)
+        self._head = update(self._scorer(), inputs, labels, groups, unfamiliar, run)
         return self
 
     def remove_labels(self, labels: Any) -> Self:

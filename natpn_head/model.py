@@ -121,7 +121,15 @@ class NatPNModel(Learner):
             for watch in state.watches:
                 watch.forget()
         moving = trains and not RECIPES[config.recipe].trains_density
-        return run_head(state.network, state.labels, reading, labels, config.entropy_weight, moving)
+        return run_head(
+            state.network,
+            state.calibration,
+            state.labels,
+            reading,
+            labels,
+            config.entropy_weight,
+            moving,
+        )
 
     def embed(self, inputs: Any, *, batch_size: int = 32, progress: bool = True) -> Tensor:
         """Gives the (rows, width) latents, on the CPU, for use with `NatPNHead`.

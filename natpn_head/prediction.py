@@ -126,7 +126,7 @@ class Prediction:
         >>> p.familiarity <= 0.05
         tensor([False,  True])
         """
-        return self._calibration.familiarity(self.log_evidence)
+        return self._calibration.familiarity(self._scores)
 
     @cached_property
     def decision(self) -> list[Any]:

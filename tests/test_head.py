@@ -85,7 +85,7 @@ def test_familiarity_flags_about_five_percent(rows, copies, width):
 
 def test_groups_stay_in_one_fold():
     x, y = blobs(900, 160)
-    near_copies = x[:150].repeat(4, 1) + 0.1 * torch.randn(600, 160)
+    near_copies = x[:150].repeat(4, 1) + 0.6 * torch.randn(600, 160)
     labels, groups = y[:150].repeat(4), [f"user {i % 150}" for i in range(600)]
     assert share(fit(near_copies, labels, groups=groups).predict(x[150:]), "unfamiliar") < 0.1
     assert share(fit(near_copies, labels).predict(x[150:]), "unfamiliar") > 0.5

@@ -5,6 +5,7 @@ from natpn_head.calibration.thresholds import (
     DEFAULT_FALSE_ALARM,
     Calibration,
     rows_needed,
+    sharpened,
 )
 
-__all__ = ["DECISIONS", "DEFAULT_FALSE_ALARM", "Calibration", "rows_needed"]
+__all__ = ["DECISIONS", "DEFAULT_FALSE_ALARM", "Calibration", "rows_needed", "sharpened"]

@@ -32,13 +32,18 @@ def rows_needed(false_alarm: float) -> int:
 
 
 class Calibration(Part):
-    """`guaranteed` says that the rows were fresh ones given to `calibrate`, not cross-fitted."""
+    """`guaranteed` says that the rows were fresh ones given to `calibrate`, not cross-fitted.
+
+    Rows are ranked by their log evidence plus their predicted class's entry in `allowances`.
+    `sharpening` multiplies a kept classifier's logits, so that its confidence is calibrated.
+    """
 
     name = "calibration"
     evidence: Tensor  # (m,), ascending
     nonconformity: Tensor  # (labelled rows, *shape), ascending
     floors: Tensor  # for the evidence, the shift score and the confidence
     signals: Tensor  # (rows, sum of signal_widths)
+    allowances: Tensor | None  # (C,)
 
     def __init__(
         self,
@@ -50,14 +55,23 @@ class Calibration(Part):
         false_alarm: float,
         max_error: float | None = None,
         guaranteed: bool = False,
+        allowances: Tensor | None = None,
+        sharpening: float | None = None,
     ) -> None:
         super().__init__()
         self.false_alarm, self.max_error, self.guaranteed = false_alarm, max_error, guaranteed
-        self.signal_widths = signal_widths
+        self.signal_widths, self.sharpening = signal_widths, sharpening
+        self.register_buffer("allowances", allowances)
         self.keep(evidence=evidence, nonconformity=nonconformity, floors=floors, signals=signals)
 
     @classmethod
-    def of(cls, family: Family, scores: Scores, false_alarm: float = DEFAULT_FALSE_ALARM) -> Self:
+    def of(
+        cls,
+        family: Family,
+        scores: Scores,
+        false_alarm: float = DEFAULT_FALSE_ALARM,
+        allowances: Tensor | None = None,
+    ) -> Self:
         blocks = signals_of(family, scores) if scores.sketch is not None else {}
         signals = torch.cat(list(blocks.values()), 1) if blocks else torch.zeros(0)
         rows = scores.flat()
@@ -66,20 +80,22 @@ class Calibration(Part):
         misses = torch.zeros(0)
         if len(targets):
             misses = family.nonconformity(labelled.estimate, labelled.log_evidence, targets)
+        evidence = _allowing(rows, allowances)
         # Whole ranks are shared out, so that the two signals together keep the rate exactly.
         alarms = alarms_allowed(false_alarm, len(rows))
         for_shift = 0 if rows.shift is None else round(SHIFT_SHARE * alarms)
         lowest = (
-            _kth_lowest(rows.log_evidence, alarms - for_shift),
+            _kth_lowest(evidence, alarms - for_shift),
             _kth_lowest(rows.shift, for_shift),
         )
         return cls(
-            rows.log_evidence.sort().values,
+            evidence.sort().values,
             misses.to(rows.log_evidence.dtype).sort(0).values,
             rows.log_evidence.new_tensor([*lowest, NO_CONFIDENCE_FLOOR]),
             signals[at_most(len(signals), MAX_DRIFT_ROWS)],
             [(name, block.shape[1]) for name, block in blocks.items()],
             false_alarm,
+            allowances=allowances,
         )
 
     @classmethod
@@ -91,14 +107,23 @@ class Calibration(Part):
         evidence, floors[2] = torch.stack(each).logsumexp(0), NO_CONFIDENCE_FLOOR
         if rank := int((each[0] <= floors[0]).sum()):
             floors[0] = evidence[rank - 1]
-        return cls(evidence, torch.zeros(0), floors, torch.zeros(0), [], members[0].false_alarm)
+        return cls(
+            evidence,
+            torch.zeros(0),
+            floors,
+            torch.zeros(0),
+            [],
+            members[0].false_alarm,
+            allowances=members[0].on_cpu().allowances,
+        )
 
     def with_confidence_floor(self, floor: float) -> Self:
         """Calls rows of no more confidence than this "ambiguous"."""
         return self.replace(floors=torch.cat([self.floors[:2], self.floors.new_tensor([floor])]))
 
-    def familiarity(self, log_evidence: Tensor) -> Tensor:
+    def familiarity(self, scores: Scores) -> Tensor:
         """(1 + held-out rows with no more evidence)/(m + 1)."""
+        log_evidence = _allowing(scores, self.allowances)
         if torch.compiler.is_exporting():  # ONNX has no sorted search
             below = (self.evidence <= log_evidence[..., None]).sum(-1)
         else:
@@ -112,7 +137,7 @@ class Calibration(Part):
             codes = torch.where(confidence <= self.floors[2], AMBIGUOUS, codes)
         if scores.shift is not None:
             codes = torch.where(scores.shift < self.floors[1], SHIFTED, codes)
-        return torch.where(scores.log_evidence < self.floors[0], UNFAMILIAR, codes)
+        return torch.where(_allowing(scores, self.allowances) < self.floors[0], UNFAMILIAR, codes)
 
     def conformal_bound(self, level: float) -> Tensor | None:
         """The nonconformity that `level` of new rows stay within; None if the rows are too few."""
@@ -123,6 +148,17 @@ class Calibration(Part):
     def reference_signals(self) -> dict[str, Tensor]:
         names, widths = zip(*self.signal_widths, strict=True)
         return dict(zip(names, self.signals.cpu().split(widths, 1), strict=True))
+
+
+def sharpened(estimate: Tensor, factor: float | None) -> Tensor:
+    """Log probabilities, at another temperature."""
+    return estimate if factor is None else (factor * estimate).log_softmax(-1)
+
+
+def _allowing(scores: Scores, allowances: Tensor | None) -> Tensor:
+    if allowances is None:
+        return scores.log_evidence
+    return scores.log_evidence + allowances[scores.value].to(scores.log_evidence.dtype)
 
 
 def _kth_lowest(values: Tensor | None, k: int) -> float:

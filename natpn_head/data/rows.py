@@ -94,6 +94,13 @@ class Reading(Rows):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Strays(Reading):
+    """Examples of what must be refused, with the hashes of their inputs."""
+
+    keys: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
 class Table(Reading):
     """Training rows on the CPU: one per input, or per labelled position."""
 

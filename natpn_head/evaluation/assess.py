@@ -45,7 +45,9 @@ def assess(
         warnings.simplefilter("ignore")  # too few rows for a level shows in the coverage itself
         measure = _of_numbers if prediction.probs is None else _of_classes
         found = {"rows": len(rows), **measure(prediction, targets, errors, details)}
-    found["log_loss"] = float(family.log_loss(rows.estimate, rows.log_evidence, targets).mean())
+    found["log_loss"] = float(
+        family.log_loss(prediction._scores.estimate, rows.log_evidence, targets).mean()
+    )
     found["accepted"] = float((decisions == "accept").mean())
     found["false_alarms"] = float(np.isin(decisions, ("unfamiliar", "shifted")).mean())
     if prediction.confidence is not None and found["accepted"]:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from natpn_head.adapter import Adapter
 from natpn_head.basics.files import replacing
 from natpn_head.basics.notices import require
-from natpn_head.calibration import DECISIONS
+from natpn_head.calibration import DECISIONS, sharpened
 from natpn_head.data.rows import Reading
 from natpn_head.encoding.batches import similar_rows
 from natpn_head.encoding.unfreezing import in_eval_mode
@@ -44,11 +44,12 @@ class Graph(nn.Module):
             reading = self.adapter.read(batch, head.labels.per_position, head.shift is not None)
         scores = head.score(reading)
         outputs: dict[str, Any] = {"value": scores.value}
-        if (probs := family.probs(scores.estimate, scores.log_evidence)) is not None:
+        estimate = sharpened(scores.estimate, head.calibration.sharpening)
+        if (probs := family.probs(estimate, scores.log_evidence)) is not None:
             outputs |= {"probs": probs, "confidence": family.confidence(probs)}
         return outputs | {
             "log_evidence": scores.log_evidence,
-            "familiarity": head.calibration.familiarity(scores.log_evidence),
+            "familiarity": head.calibration.familiarity(scores),
             "decision": head.calibration.decide(scores, outputs.get("confidence")),
         }
 

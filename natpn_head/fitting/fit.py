@@ -12,6 +12,7 @@ from natpn_head.fitting.context import Context, training_modes
 from natpn_head.fitting.recipes import RECIPES
 from natpn_head.fitting.sample import Sample
 from natpn_head.fitting.shift import fit_shift
+from natpn_head.fitting.wild import without_wild_rows
 from natpn_head.labels import Labels
 from natpn_head.network import PosteriorNetwork, ShiftSignal
 
@@ -38,6 +39,7 @@ def fit_head(
     jointly: bool = False,
 ) -> Fit:
     """From scratch; or around a network that the user's loop, or else joint training, `trained`."""
+    given, (sample, tame) = sample, without_wild_rows(sample)
     recipe = RECIPES[context.settings.recipe](sample, labels, context)
     folds = recipe.folds()
     if trained is None:
@@ -57,5 +59,5 @@ def fit_head(
     if folds.count and not labels.per_position:
         scores = with_signals(scores, rows, sketching)
     unseen = slice(None if folds.count else 0)
-    indices = folds.scored.nonzero()[unseen, 0]
-    return Fit(labels, sample, network, shift, sketching, scores.take(unseen), indices)
+    indices = tame[folds.scored][unseen]
+    return Fit(labels, given, network, shift, sketching, scores.take(unseen), indices)

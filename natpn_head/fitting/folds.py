@@ -9,15 +9,13 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from torch import Generator, Tensor
 
-from natpn_head.density.latent_map import column_scales
+from natpn_head.fitting.copies import copy_links
 from natpn_head.fitting.sample import Sample
 
 FOLDS = 5
 # Enough to place a 5% threshold within a point; further folds would only cost time.
 ENOUGH_HELD_OUT = 2000
 MAX_FOLD_ROWS = 5000
-# Rows whose random projections agree to this many deviations are copies, up to rounding.
-COPY_RESOLUTION = 1e-3
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ class Folds:
 
 def make_folds(sample: Sample, per_position: bool, random: Generator, folds: int = FOLDS) -> Folds:
     table = sample.table
-    links = [table.keys, table.groups, *([] if per_position else [_cells(table.latent, random)])]
+    links = [table.keys, table.groups, *([] if per_position else copy_links(sample, random))]
     bundles = bundles_of(links)
     pinned = torch.isin(bundles, bundles[table.pinned])
     folds = max(folds, math.ceil(int((~pinned).sum()) / MAX_FOLD_ROWS))
@@ -115,12 +113,3 @@ def _fair_share(sample: Sample, held: Tensor, random: Generator) -> Tensor:
     # The margin spares the unevenness that dealing alone leaves.
     chance = torch.empty_like(mass).scatter_(0, weights.indices, 1.25 * weights.values / typical)
     return held.masked_scatter(held, torch.rand(len(strata), generator=random) < chance)
-
-
-def _cells(latent: Tensor, random: Generator) -> Tensor:
-    axes = torch.randn(latent.shape[1], 6, generator=random) / column_scales(latent)[:, None]
-    projected = (latent - latent.mean(0)) @ axes
-    spread = (projected - projected.median(0).values).abs().median(0).values
-    spread = torch.maximum(spread, 1e-3 * projected.abs().mean(0)).clamp(min=1e-30)
-    cells = (projected / (COPY_RESOLUTION * spread)).round().long()
-    return (cells * torch.randint(2**40, (6,), generator=random)).sum(1)

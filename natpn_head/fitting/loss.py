@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from natpn_head.calibration import Calibration, sharpened
 from natpn_head.data.rows import Reading
 from natpn_head.evidence.scale import MEDIAN_EVIDENCE
 from natpn_head.families import Family
@@ -33,6 +34,7 @@ class Output(dict[str, Tensor]):
 
 def run_head(
     network: PosteriorNetwork,
+    calibration: Calibration,
     known: Labels,
     reading: Reading,
     labels: Tensor | None,
@@ -43,9 +45,10 @@ def run_head(
     device = reading.latent.device.type
     if torch.is_autocast_enabled(device):
         with torch.autocast(device, enabled=False):
-            return run_head(network, known, reading, labels, entropy_weight, moving)
+            return run_head(network, calibration, known, reading, labels, entropy_weight, moving)
     family = network.family
     estimate, log_evidence = network.forward(reading)
+    estimate = sharpened(estimate, calibration.sharpening)
     counted = held_up(family, log_evidence) if moving else log_evidence
     output = {"logits": family.logits(estimate, counted), "log_evidence": log_evidence}
     if labels is None:

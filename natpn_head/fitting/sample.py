@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from natpn_head.data.rows import Table
+from natpn_head.data.rows import Strays, Table
 from natpn_head.density.latent_map import directions, is_embedding
 from natpn_head.density.moments import Moments
 
@@ -27,6 +27,7 @@ class Sample:
     seen: Tensor  # the keys of all inputs, sampled or not
     spill: Moments | None = None
     unit: bool | None = None
+    strays: Strays | None = None
 
     @property
     def strata(self) -> Tensor:
@@ -77,7 +78,13 @@ class Sample:
         theirs = replace(theirs, owners=theirs.owners + ours.owners.max() + 1)
         ours = ours.take(~torch.isin(ours.keys, theirs.keys[theirs.labelled]))
         theirs = theirs.take(theirs.labelled | ~torch.isin(theirs.keys, ours.keys))
-        return merged([replace(self, table=ours), replace(later, table=theirs)])
+        both, strays = (
+            merged([replace(self, table=ours), replace(later, table=theirs)]),
+            self.strays,
+        )
+        if strays is not None:
+            strays = strays.take(~torch.isin(strays.keys, theirs.keys[theirs.labelled]))
+        return replace(both, strays=strays or None)
 
     def keeping(self, classes: Tensor) -> "Sample":
         """Only these classes, numbered from 0 in the order given."""
@@ -89,9 +96,11 @@ class Sample:
         if table.logits is not None:
             table = replace(table, logits=table.logits[:, classes])
         spill = self.spill and self.spill.grown(self.classes).only(classes)
-        return replace(
-            self, table=table.take(table.targets >= 0), classes=len(classes), spill=spill
-        )
+        strays = self.strays
+        if strays is not None and strays.logits is not None:
+            strays = replace(strays, logits=strays.logits[:, classes])
+        table = table.take(table.targets >= 0)
+        return replace(self, table=table, classes=len(classes), spill=spill, strays=strays)
 
 
 class Sampler:

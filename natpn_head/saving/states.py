@@ -5,7 +5,7 @@ from dataclasses import asdict
 import torch
 from torch import Tensor
 
-from natpn_head.data.rows import Table
+from natpn_head.data.rows import Strays, Table
 from natpn_head.density.moments import Moments
 from natpn_head.fitting.memory import Memory, no_keys
 from natpn_head.fitting.recipes import RECIPES
@@ -29,6 +29,8 @@ def describe_memory(memory: Memory, writer: Writer) -> schema.Memory:
     tensors = {f"table.{name}": column for name, column in sample.table.tensors().items()}
     if sample.spill is not None:
         tensors |= {f"spill.{name}": value for name, value in vars(sample.spill).items()}
+    if sample.strays is not None:
+        tensors |= {f"strays.{name}": column for name, column in sample.strays.tensors().items()}
     file = writer.add_tensors("memory", tensors | {"seen": sample.seen, "trained": memory.trained})
     return schema.Memory(file, sample.classes, sample.unit, "trained")
 
@@ -58,12 +60,19 @@ def _restore_memory(saved: schema.Memory, reader: Reader) -> Memory:
     if saved.classes is None or not reader.has(saved.file):
         return Memory(None, file=saved.file)
     tensors = reader.tensors(saved.file)
-    table, spill = (
+    table, spill, strays = (
         {n.removeprefix(prefix): x for n, x in tensors.items() if n.startswith(prefix)}
-        for prefix in ("table.", "spill.")
+        for prefix in ("table.", "spill.", "strays.")
     )
     moments = Moments(**spill) if spill else None
-    sample = Sample(Table.of(table), saved.classes, tensors["seen"], moments, saved.unit)
+    sample = Sample(
+        Table.of(table),
+        saved.classes,
+        tensors["seen"],
+        moments,
+        saved.unit,
+        Strays.of(strays) if strays else None,
+    )
     return Memory(sample, tensors[saved.trained] if saved.trained else no_keys(), saved.file)
 
 

@@ -1,18 +1,28 @@
 """`calibrate`: thresholds from fresh rows, with guarantees."""
 
+import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from scipy import optimize
 
 from natpn_head.basics.limits import share
 from natpn_head.basics.notices import listed, warn
 from natpn_head.calibration.error_bound import confidence_floor
-from natpn_head.calibration.thresholds import ACCEPT, Calibration, alarms_allowed, rows_needed
+from natpn_head.calibration.thresholds import (
+    ACCEPT,
+    Calibration,
+    alarms_allowed,
+    rows_needed,
+    sharpened,
+)
 from natpn_head.data.rows import Scores
 from natpn_head.encoding.batches import Pass
 from natpn_head.families import Family
+from natpn_head.fitting.decoder import smoothed_mean
 from natpn_head.verbs.scorers import Scorer
 
 # A class is missed if the training rows' shares would have given it this many rows.
@@ -37,19 +47,24 @@ def calibrate(
         scorer.score(source, replace(run, keyed=True), labelled),
         scorer.family.on_cpu(),
     )
+    earlier = scorer.calibration.on_cpu()
+    factor, is_kept = earlier.sharpening, all(m.encoder.keeps_classifier for m in scorer.members)
+    if labelled and is_kept and family.tempered:
+        factor = _sharpening(family, scores)
+    scores = replace(scores, estimate=sharpened(scores.estimate, factor))
     assert scores.keys is not None
     distinct = scores.take(torch.from_numpy(np.unique(scores.keys.numpy(), return_index=True)[1]))
     _require_rows(false_alarm, len(distinct.flat()), "distinct rows")
-    calibration = Calibration.of(family, scores, false_alarm)
+    calibration = Calibration.of(family, scores, false_alarm, earlier.allowances)
     if not labelled:
-        calibration = calibration.replace(nonconformity=scorer.calibration.nonconformity)
+        calibration = calibration.replace(nonconformity=earlier.nonconformity)
     if max_error is not None:
         # Copies prove nothing more, but a frequent input that is wrong does count each time.
         floors = [_confidence_floor(family, calibration, x, max_error) for x in (distinct, scores)]
         calibration = calibration.with_confidence_floor(max(floors))
     _warn_of_weak_rows(scorer, scores, len(distinct))
     device = scorer.calibration.floors.device
-    return calibration.replace(max_error=max_error, guaranteed=True).to(device)
+    return calibration.replace(max_error=max_error, guaranteed=True, sharpening=factor).to(device)
 
 
 def _require_rows(false_alarm: float, count: int, what: str) -> None:
@@ -58,6 +73,17 @@ def _require_rows(false_alarm: float, count: int, what: str) -> None:
             f"false_alarm={false_alarm} needs at least {rows_needed(false_alarm)} {what}, and "
             f"there are {count}. Add rows, or allow {1 / (count + 1):.3g}."
         )
+
+
+def _sharpening(family: Family, scores: Scores) -> float:
+    """The factor on the logits under which the labels are likeliest."""
+    rows, targets = scores.flat().with_labels()
+
+    def loss(log_factor: float) -> float:
+        estimate = sharpened(rows.estimate, math.exp(log_factor))
+        return float(smoothed_mean(partial(family.log_loss, estimate, rows.log_evidence), targets))
+
+    return math.exp(optimize.minimize_scalar(loss, bounds=(-5, 5), options={"xatol": 0.01}).x)
 
 
 def _confidence_floor(

@@ -9,18 +9,21 @@ from torch import Tensor
 
 from natpn_head.basics import limits
 from natpn_head.basics.notices import warn
-from natpn_head.calibration import DEFAULT_FALSE_ALARM, Calibration, rows_needed
+from natpn_head.calibration import DEFAULT_FALSE_ALARM, Calibration, rows_needed, sharpened
 from natpn_head.data.frames import feature_columns
 from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Pass
 from natpn_head.encoding.encoder import Encoder
 from natpn_head.families import families_for
+from natpn_head.fitting.allowances import allowances_of
 from natpn_head.fitting.collect import Job, collect, group_keys
 from natpn_head.fitting.context import Context
 from natpn_head.fitting.fit import Fit, fit_head
 from natpn_head.fitting.joint import train_jointly
 from natpn_head.fitting.memory import Memory, no_keys
+from natpn_head.fitting.recipes import RECIPES
 from natpn_head.fitting.sample import Sample
+from natpn_head.fitting.strays import with_strays
 from natpn_head.fitting.weaknesses import warn_of_weaknesses
 from natpn_head.labels import Labels
 from natpn_head.state import FitState
@@ -33,6 +36,7 @@ def fit(
     inputs: Any,
     labels: Any,
     groups: Any,
+    unfamiliar: Any,
     train_backbone: bool | int,
     run: Pass,
 ) -> FitState:
@@ -42,19 +46,22 @@ def fit(
     rows = labels_to_learn(source, labels, encoder.keeps_classifier and not train_backbone)
     known = encoder.new_labels(families_for(context.task)[0].labels, source, rows)
     job = job_of(encoder, context, source, grown(known, rows), rows is not None, groups, run)
+    strays = stray_source(encoder, context, job.labels, unfamiliar, columns)
     trained, is_tuned = no_keys(), False
     if earlier is not None:
         trained, is_tuned = earlier.memory.trained, earlier.is_tuned
         if (encoder.thaw is not None or is_tuned) and earlier.latents_moved(encoder):
             trained, is_tuned = torch.cat([trained, earlier.memory.seen()]).unique(), True
     if not train_backbone:
-        sample = pinning(collect(job, encoder.batches(source, job.run)), trained)
+        sample = collect(job, encoder.batches(source, job.run))
+        sample = pinning(with_strays(sample, encoder, strays, job.run), trained)
         return state_of(
             fit_head(sample, job.labels, context), encoder, context, trained, columns, is_tuned
         )
     blocks = None if train_backbone is True else train_backbone
     with train_jointly(encoder, job, context, blocks) as (network, sample, keys):
         trained = torch.cat([trained, keys]).unique()
+        sample = with_strays(sample, encoder, strays, replace(job.run, cache_dir=None))
         fitted = fit_head(pinning(sample, trained), job.labels, context, network, jointly=True)
         return state_of(fitted, encoder, context, trained, columns, is_tuned=True)
 
@@ -70,6 +77,22 @@ def labels_to_learn(source: Source, labels: Any, are_optional: bool) -> list[Any
             "with keep_classifier=True can do without."
         )
     return rows
+
+
+def stray_source(
+    encoder: Encoder, context: Context, labels: Labels, unfamiliar: Any, columns: list[str] | None
+) -> Source | None:
+    if unfamiliar is None:
+        return None
+    if labels.per_position:
+        raise ValueError(
+            "unfamiliar takes whole inputs, and this head predicts per token or pixel."
+        )
+    if RECIPES[context.settings.recipe].trains_density or context.settings.budget != "calibrated":
+        raise ValueError(
+            "One normalized density cannot learn from unfamiliar; use the default config."
+        )
+    return encoder.source(unfamiliar, columns)
 
 
 def grown(known: Labels, rows: list[Any] | None) -> Labels:
@@ -115,18 +138,23 @@ def state_of(
     trained: Tensor,
     columns: list[str] | None,
     is_tuned: bool,
-    earlier: Calibration | None = None,
+    earlier: FitState | None = None,
 ) -> FitState:
     """The one place where a fit becomes a state. It has no guarantees.
 
-    The false-alarm rate and the threshold for "ambiguous" that an `earlier` one had are kept.
+    It keeps what `calibrate` set in an `earlier` one, as far as that can carry over.
     """
-    network, held_out, rate = fitted.network, fitted.held_out, DEFAULT_FALSE_ALARM
-    if earlier is not None and len(held_out) >= rows_needed(earlier.false_alarm):
-        rate = earlier.false_alarm
-    calibration = Calibration.of(network.family, held_out, rate)
+    network, held_out, rate, factor = fitted.network, fitted.held_out, DEFAULT_FALSE_ALARM, None
+    if earlier is not None and len(held_out) >= rows_needed(earlier.calibration.false_alarm):
+        rate = earlier.calibration.false_alarm
+    if earlier is not None and (factor := earlier.calibration.sharpening) is not None:
+        # The same temperature in all, though the family's own part of it may have changed.
+        factor *= float((network.family.log_spread - earlier.network.family.log_spread.cpu()).exp())
+    held_out = replace(held_out, estimate=sharpened(held_out.estimate, factor))
+    calibration = Calibration.of(network.family, held_out, rate, allowances_of(fitted))
     if earlier is not None:
-        calibration = calibration.with_confidence_floor(float(earlier.floors[2]))
+        floor = float(earlier.calibration.floors[2])
+        calibration = calibration.replace(sharpening=factor).with_confidence_floor(floor)
     warn_of_weaknesses(fitted)
     if context.progress and len(families_for(context.task, context.settings.count_family)) > 1:
         print(f"Chose the {network.family.name} family by held-out likelihood.", file=sys.stderr)

@@ -25,6 +25,10 @@ def refresh(scorer: OneScorer, inputs: Any, labels: Any, groups: Any, run: Pass)
     sample = collect(job, encoder.batches(source, job.run), guess=guess)
     changed = state.latents_moved(encoder)
     trained = torch.cat([memory.trained, memory.seen()]).unique() if changed else memory.trained
+    if memory.kept is not None and memory.kept.strays is not None:
+        if changed:
+            warn("The known strays' latents are no longer true. Pass them to update again.")
+        sample = replace(sample, strays=None if changed else memory.kept.strays)
     fitted = fit_head(pinning(sample, trained), scorer.labels, context, state.network)
     if sample.classes and not encoder.keeps_classifier and not sample.totals().all():
         absent = scorer.labels.only((sample.totals() == 0).nonzero()[:, 0].tolist()).classes
@@ -34,7 +38,7 @@ def refresh(scorer: OneScorer, inputs: Any, labels: Any, groups: Any, run: Pass)
         bottleneck=state.network.bottleneck, decoder=state.network.decoder
     )
     fitted, is_tuned = replace(fitted, network=network), state.is_tuned or changed
-    new = state_of(fitted, encoder, context, trained, state.columns, is_tuned, state.calibration)
+    new = state_of(fitted, encoder, context, trained, state.columns, is_tuned, state)
     if changed or memory.kept is None:
         return new
     # The old latents are still true, and `update` needs their labels.

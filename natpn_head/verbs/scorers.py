@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from natpn_head.basics.notices import warn
-from natpn_head.calibration import Calibration
+from natpn_head.calibration import Calibration, sharpened
 from natpn_head.calibration.drift import with_signals
 from natpn_head.config import HeadConfig
 from natpn_head.data.rows import Scores
@@ -47,6 +47,7 @@ class Scorer(ABC):
         return self.members[0].encoder.source(inputs, self.members[0].state.columns)
 
     def prediction(self, scores: Scores) -> Prediction:
+        scores = replace(scores, estimate=sharpened(scores.estimate, self.calibration.sharpening))
         return Prediction(scores, self.labels, self.family.on_cpu(), self.calibration.on_cpu())
 
     def overlap(self, scores: Scores) -> int:

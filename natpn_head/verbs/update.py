@@ -10,21 +10,26 @@ from natpn_head.encoding.batches import Pass
 from natpn_head.fitting.collect import collect
 from natpn_head.fitting.fit import fit_head
 from natpn_head.fitting.sample import Sample
+from natpn_head.fitting.strays import with_strays
 from natpn_head.labels import ClassLabels, Labels, as_rows
 from natpn_head.state import FitState
-from natpn_head.verbs.fit import grown, job_of, labels_to_learn, pinning, state_of
+from natpn_head.verbs.fit import grown, job_of, labels_to_learn, pinning, state_of, stray_source
 from natpn_head.verbs.scorers import OneScorer
 
 
-def update(scorer: OneScorer, inputs: Any, labels: Any, groups: Any, run: Pass) -> FitState:
-    encoder, earlier, source = scorer.encoder, remembered(scorer, "update"), scorer.source(inputs)
-    rows = labels_to_learn(source, labels, encoder.keeps_classifier)
-    known = grown(scorer.labels, rows)
-    job = job_of(encoder, scorer.context(), source, known, rows is not None, groups, run)
-    earlier = earlier.with_more_classes(len(known.classes) - len(scorer.labels.classes))
-    return refit(
-        scorer, collect(job, encoder.batches(source, job.run), earlier), known, run.progress
-    )
+def update(
+    scorer: OneScorer, inputs: Any, labels: Any, groups: Any, unfamiliar: Any, run: Pass
+) -> FitState:
+    encoder, sample, source = scorer.encoder, remembered(scorer, "update"), scorer.source(inputs)
+    known, context = scorer.labels, scorer.context()
+    strays = stray_source(encoder, context, known, unfamiliar, scorer.state.columns)
+    if source.count() or strays is None:
+        rows = labels_to_learn(source, labels, encoder.keeps_classifier)
+        known = grown(known, rows)
+        job = job_of(encoder, context, source, known, rows is not None, groups, run)
+        sample = sample.with_more_classes(len(known.classes) - len(scorer.labels.classes))
+        sample = collect(job, encoder.batches(source, job.run), sample)
+    return refit(scorer, with_strays(sample, encoder, strays, run), known, run.progress)
 
 
 def remove_labels(scorer: OneScorer, labels: Any) -> FitState:
@@ -69,6 +74,4 @@ def refit(scorer: OneScorer, sample: Sample, labels: Labels, progress: bool = Fa
         warn("This voids the guarantees of calibrate, but keeps its rates. Calibrate again.")
     trained = state.memory.trained
     fitted = fit_head(pinning(sample, trained), labels, context)
-    return state_of(
-        fitted, scorer.encoder, context, trained, state.columns, state.is_tuned, state.calibration
-    )
+    return state_of(fitted, scorer.encoder, context, trained, state.columns, state.is_tuned, state)
