@@ -47,6 +47,7 @@ class Learner(Predictor):
         *,
         groups: Any = None,
         ids: Any = None,
+        unfamiliar: Any = None,
         train_backbone: bool | int = False,
         batch_size: int = 32,
         cache_dir: str | os.PathLike[str] | None = None,
@@ -60,6 +61,7 @@ class Learner(Predictor):
             groups: One value per input, such as its author. A group is held out together.
             ids: A string or an integer per input, by which `explain`, `audit`, `relabel` and
                 `forget` know it. By default a Series' or a frame's index, else the row's number.
+            unfamiliar: Examples of inputs that must be refused. They never become a class.
             train_backbone: True to train all of the backbone, or a number of its last blocks.
             cache_dir: A folder from which a killed fit resumes.
             batch_size, progress: As in `predict`.
@@ -73,7 +75,9 @@ class Learner(Predictor):
         )
         context = Context(self.task, self.head_config, encoder.device, encoder.dtype, progress)
         run = Pass(batch_size, progress, cache_dir=folder)
-        self._head = fit(encoder, self._head, context, inputs, labels, groups, ids, train_backbone, run)
+        self._head = fit(
+            encoder, self._head, context, inputs, labels, groups, ids, unfamiliar, train_backbone, run
+        )
         return self
 
     def update(
@@ -83,6 +87,7 @@ class Learner(Predictor):
         *,
         groups: Any = None,
         ids: Any = None,
+        unfamiliar: Any = None,
         batch_size: int = 32,
         progress: bool = True,
     ) -> Self:
@@ -92,12 +97,14 @@ class Learner(Predictor):
             inputs: The new inputs. One that the head already has takes its new label.
             labels, groups: As in `fit`.
             ids: As in `fit`. A row replaces the one that has its id.
+            unfamiliar: More inputs that must be refused. With them, `inputs` may be empty.
             batch_size, progress: As in `predict`.
 
         >>> head.update(features + 20, ["far"] * len(features)).classes
         ['high', 'low', 'far']
         """
-        self._head = update(self._scorer(), inputs, labels, groups, ids, Pass(batch_size, progress))
+        run = Pass(batch_size, progress)
+        self._head = update(self._scorer(), inputs, labels, groups, ids, unfamiliar, run)
         return self
 
     def remove_labels(self, labels: Any) -> Self:

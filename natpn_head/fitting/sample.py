@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from natpn_head.data.ids import among, unpacked
-from natpn_head.data.rows import Table
+from natpn_head.data.rows import Strays, Table
 from natpn_head.density.latent_map import directions, is_embedding
 from natpn_head.density.moments import Moments
 
@@ -28,6 +28,7 @@ class Sample:
     seen: Tensor  # the keys of all inputs, sampled or not
     spill: Moments | None = None
     unit: bool | None = None
+    strays: Strays | None = None
     next_id: int = 0  # for a row that is given none; a number is never used twice
 
     @property
@@ -83,8 +84,13 @@ class Sample:
         ours = ours.take(~torch.isin(ours.keys, theirs.keys[theirs.labelled]))
         theirs = theirs.take(theirs.labelled | ~torch.isin(theirs.keys, ours.keys))
         ours = ours.take(~among(ours.row_ids(), unpacked(theirs.row_ids())))
-        both = merged([replace(self, table=ours), replace(later, table=theirs)])
-        return replace(both, next_id=max(self.next_id, later.next_id))
+        both, strays = (
+            merged([replace(self, table=ours), replace(later, table=theirs)]),
+            self.strays,
+        )
+        if strays is not None:
+            strays = strays.take(~torch.isin(strays.keys, theirs.keys[theirs.labelled]))
+        return replace(both, strays=strays or None, next_id=max(self.next_id, later.next_id))
 
     def keeping(self, classes: Tensor) -> "Sample":
         """Only these classes, numbered from 0 in the order given."""
@@ -96,9 +102,11 @@ class Sample:
         if table.logits is not None:
             table = replace(table, logits=table.logits[:, classes])
         spill = self.spill and self.spill.grown(self.classes).only(classes)
-        return replace(
-            self, table=table.take(table.targets >= 0), classes=len(classes), spill=spill
-        )
+        strays = self.strays
+        if strays is not None and strays.logits is not None:
+            strays = replace(strays, logits=strays.logits[:, classes])
+        table = table.take(table.targets >= 0)
+        return replace(self, table=table, classes=len(classes), spill=spill, strays=strays)
 
 
 class Sampler:
