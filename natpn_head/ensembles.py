@@ -1,6 +1,7 @@
 """NatPE: several fitted models, whose updates are joined by Bayes' rule."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from torch import nn
 
@@ -42,11 +43,16 @@ class Ensemble(Predictor):
         self._calibrated: tuple[list[PosteriorNetwork], Calibration | None] = ([], None)
         self._scorer()
 
+    def __getattr__(self, name: str) -> Any:
+        if name in ("update", "remove_labels", "audit", "relabel", "rename_labels", "forget"):
+            raise AttributeError(f"An ensemble has no rows of its own. Call {name} on each member.")
+        return super().__getattr__(name)
+
     def _scorer(self) -> JoinedScorer:
         members = [member._scorer() for member in self._members]
         networks, calibration = self._calibrated
+        _check_agreement(members)
         if calibration is None or networks != [member.state.network for member in members]:
-            _check_agreement(members)
             calibration = Calibration.joined([member.calibration for member in members])
             self._set_calibration(calibration)
         return JoinedScorer(members, calibration)

@@ -13,7 +13,9 @@ from natpn_head.encoding.batches import Pass
 from natpn_head.evaluation import Evaluation
 from natpn_head.labels import Label
 from natpn_head.prediction import Prediction
+from natpn_head.review.results import Discovery, Explanations, Selection
 from natpn_head.verbs.calibrate import calibrate
+from natpn_head.verbs.review import discover, explain, select
 from natpn_head.verbs.evaluate import evaluate
 from natpn_head.verbs.predict import drift, predict
 from natpn_head.verbs.save import save
@@ -106,6 +108,8 @@ class Predictor(nn.Module, ABC):
     ) -> Drift:
         """Tests whether a batch has moved from the calibration rows. It needs no labels.
 
+        It also estimates the share of unfamiliar inputs in the batch, and the accuracy on it.
+
         Args:
             inputs: The batch, such as a day's traffic.
             level: How often an unchanged batch may be called drifted.
@@ -115,6 +119,50 @@ class Predictor(nn.Module, ABC):
         True
         """
         return drift(self._scorer(), inputs, level, Pass(batch_size, progress))
+
+    def explain(
+        self, inputs: Any, k: int = 3, *, batch_size: int = 32, progress: bool = True
+    ) -> Explanations:
+        """Says why each input got its decision, and which training rows are most like it.
+
+        Args:
+            inputs: As in `predict`.
+            k: How many training rows to show for each.
+            batch_size, progress: As in `predict`.
+
+        >>> why = head.explain(features[:1] + 0.01)[0]
+        >>> why.neighbours[0].id, why.neighbours[0].label
+        (0, 'low')
+        """
+        return explain(self._scorer(), inputs, k, Pass(batch_size, progress))
+
+    def discover(self, inputs: Any, *, batch_size: int = 32, progress: bool = True) -> Discovery:
+        """Groups the unfamiliar inputs into candidates for new classes, the largest first.
+
+        Args:
+            inputs: Traffic as it came, familiar inputs included.
+            batch_size, progress: As in `predict`.
+
+        >>> found = head.discover(torch.cat([fresh_features, features[:40:2] + 20]))
+        >>> len(found), found.groups[0], found.groups[-1]
+        (1, -1, 0)
+        """
+        return discover(self._scorer(), inputs, Pass(batch_size, progress))
+
+    def select(
+        self, inputs: Any, n: int, *, batch_size: int = 32, progress: bool = True
+    ) -> Selection:
+        """Gives the positions of the inputs most worth labelling: uncertain, varied and not junk.
+
+        Args:
+            inputs: The unlabelled pool. Copies, and inputs that the head already has, come last.
+            n: How many to choose.
+            batch_size, progress: As in `predict`.
+
+        >>> list(head.select([[3, 3, 3, 3], [0, 0, 0, 0], [90, -90, 90, -90]], 1))
+        [1]
+        """
+        return select(self._scorer(), inputs, n, Pass(batch_size, progress))
 
     def evaluate(
         self,

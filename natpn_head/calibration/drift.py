@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from scipy import stats
 from torch import Tensor
 
+from natpn_head.basics.notices import require
 from natpn_head.data.rows import Reading, Scores, mean_over_positions
 from natpn_head.families.base import Family
 
@@ -14,6 +16,23 @@ MAX_DRIFT_ROWS, MAX_PREDICTION_COLUMNS, SKETCH_WIDTH = 2000, 64, 32
 MIN_PERMUTATIONS, MAX_PERMUTATIONS = 1999, 199_999
 # Added to the correlations of ranks, so that no noise direction dominates.
 RIDGE = 0.05
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A share that was estimated without labels: its `value`, and a 90% interval.
+
+    >>> share = head.drift(fresh_features).unfamiliar_share
+    >>> share.low <= share.value <= share.high < 0.2
+    True
+    """
+
+    value: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.value:.1%} ({self.low:.1%} to {self.high:.1%})"
 
 
 @dataclass(frozen=True)
@@ -25,6 +44,10 @@ class Drift:
         p_value: The least of `signals`.
         signals: Each signal's p-value, corrected for their number.
         moved: The names of the signals that moved.
+        unfamiliar_share: The share of the batch that is of no known kind, flagged or not. None
+            per token or pixel.
+        accuracy: On the whole batch, with that share counted as wrong. None also where there are
+            no classes, or no labelled rows to go by: `calibrate` with labels gives some.
 
     >>> "latent" in head.drift(features + 3).moved
     True
@@ -34,13 +57,37 @@ class Drift:
     p_value: float
     signals: dict[str, float]
     moved: list[str]
+    unfamiliar_share: Estimate | None = None
+    accuracy: Estimate | None = None
 
     def __bool__(self) -> bool:
         return self.drifted
 
     def __str__(self) -> str:
         verdict = f"Drift in: {', '.join(self.moved)}" if self.drifted else "No drift found"
-        return f"{verdict} (p = {self.p_value:.3g})"
+        estimates = {"Unfamiliar": self.unfamiliar_share, "Accuracy": self.accuracy}
+        lines = [f"{name}: about {x}" for name, x in estimates.items() if x is not None]
+        return "\n".join([f"{verdict} (p = {self.p_value:.3g})", *lines])
+
+    def to_records(self) -> list[dict[str, Any]]:
+        """Gives one flat dict, to append to a log of batches.
+
+        >>> head.drift(features + 3).to_records()[0]["drifted"]
+        True
+        """
+        record: dict[str, Any] = {"drifted": self.drifted, "p_value": self.p_value}
+        for name in ("unfamiliar_share", "accuracy"):
+            for end, suffix in {"value": "", "low": "_low", "high": "_high"}.items():
+                record[name + suffix] = getattr(getattr(self, name), end, None)
+        return [record | {"moved": list(self.moved)}]
+
+    def to_pandas(self) -> Any:
+        """Gives that record as a data frame of one row.
+
+        >>> len(head.drift(features).to_pandas())
+        1
+        """
+        return require("pandas", "pandas").DataFrame(self.to_records())
 
 
 def with_signals(scores: Scores, reading: Reading, sketching: Tensor) -> Scores:

@@ -44,6 +44,7 @@ class Calibration(Part):
     floors: Tensor  # for the evidence, the shift score and the confidence
     signals: Tensor  # (rows, sum of signal_widths)
     allowances: Tensor | None  # (C,)
+    outcomes: Tensor | None  # (labelled rows, 2): the confidence, and 1 where the class was right
 
     def __init__(
         self,
@@ -57,11 +58,13 @@ class Calibration(Part):
         guaranteed: bool = False,
         allowances: Tensor | None = None,
         sharpening: float | None = None,
+        outcomes: Tensor | None = None,
     ) -> None:
         super().__init__()
         self.false_alarm, self.max_error, self.guaranteed = false_alarm, max_error, guaranteed
         self.signal_widths, self.sharpening = signal_widths, sharpening
         self.register_buffer("allowances", allowances)
+        self.register_buffer("outcomes", outcomes)
         self.keep(evidence=evidence, nonconformity=nonconformity, floors=floors, signals=signals)
 
     @classmethod
@@ -96,6 +99,7 @@ class Calibration(Part):
             [(name, block.shape[1]) for name, block in blocks.items()],
             false_alarm,
             allowances=allowances,
+            outcomes=_outcomes(family, labelled, targets),
         )
 
     @classmethod
@@ -159,6 +163,15 @@ def _allowing(scores: Scores, allowances: Tensor | None) -> Tensor:
     if allowances is None:
         return scores.log_evidence
     return scores.log_evidence + allowances[scores.value].to(scores.log_evidence.dtype)
+
+
+def _outcomes(family: Family, rows: Scores, targets: Tensor) -> Tensor | None:
+    some = at_most(len(rows), MAX_DRIFT_ROWS)
+    rows = rows.take(some)
+    confidence = family.confidence(family.probs(rows.estimate, rows.log_evidence))
+    if confidence is None or not len(rows):
+        return None
+    return torch.stack([confidence, 1 - family.errors(rows.value, targets[some])], 1)
 
 
 def _kth_lowest(values: Tensor | None, k: int) -> float:

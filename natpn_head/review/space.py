@@ -28,13 +28,16 @@ class Space:
 
     @classmethod
     def of(cls, sample: Sample) -> Self:
-        latent, strata, unit = sample.table.latent, sample.strata, sample.is_embedding()
-        moments = Moments.of(directions(latent) if unit else latent, strata, max(sample.classes, 1))
+        return cls.fit(sample.table.latent, sample.strata, sample.is_embedding())
+
+    @classmethod
+    def fit(cls, latent: Tensor, classes: Tensor, unit: bool) -> Self:
+        moments = Moments.of(directions(latent) if unit else latent, classes, int(classes.max()) + 1)
         # With fewer rows than dimensions, the spread that was seen says little of the rest.
-        unseen = latent.shape[1] / (latent.shape[1] + len(latent) - int(moments.counts.gt(0).sum()))
-        shrinkage = max(EMBEDDING_SHRINKAGE if unit else TABLE_SHRINKAGE, unseen)
+        width, spare = latent.shape[1], len(latent) - len(classes.unique())
+        shrinkage = max(EMBEDDING_SHRINKAGE if unit else TABLE_SHRINKAGE, width / (width + spare))
         latent_map = LatentMap.fit(moments, None if unit else column_scales(latent), shrinkage)
-        return cls(latent_map, _points(latent_map, latent), strata)
+        return cls(latent_map, _points(latent_map, latent), classes)
 
     def points(self, latent: Tensor) -> Tensor:
         return _points(self.latent_map, latent)

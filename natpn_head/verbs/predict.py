@@ -13,6 +13,8 @@ from natpn_head.data.rows import at_most, join_padded
 from natpn_head.encoding.batches import Pass
 from natpn_head.encoding.encoder import Encoder
 from natpn_head.prediction import Prediction
+from natpn_head.review.novelty import estimates
+from natpn_head.review.traffic import Traffic
 from natpn_head.state import FitState
 from natpn_head.verbs.scorers import Scorer
 
@@ -47,8 +49,15 @@ def drift(scorer: Scorer, inputs: Any, level: float, run: Pass) -> Drift:
     level = share("level", level)
     if not scorer.calibration.signal_widths:
         raise RuntimeError("drift has no rows to compare with. Call calibrate first.")
-    scores = scorer.score(scorer.source(inputs), replace(run, keyed=True))
+    is_whole = not scorer.labels.per_position
+    scores = scorer.score(scorer.source(inputs), replace(run, keyed=True), latents=is_whole)
     if not len(scores):
         raise ValueError("drift needs a batch of inputs, and there are none.")
-    signals = signals_of(scorer.family, scores.take(at_most(len(scores), MAX_DRIFT_ROWS)))
-    return compare(scorer.calibration.reference_signals(), signals, level)
+    scores = scores.take(at_most(len(scores), MAX_DRIFT_ROWS))
+    found = compare(scorer.calibration.reference_signals(), signals_of(scorer.family, scores), level)
+    if not is_whole:
+        return found
+    first = scorer.members[0]
+    sample = None if first.state.latents_moved(first.encoder) else first.state.memory.kept
+    unfamiliar_share, accuracy = estimates(Traffic(scorer.prediction(scores)), sample)
+    return replace(found, unfamiliar_share=unfamiliar_share, accuracy=accuracy)

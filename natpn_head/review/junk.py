@@ -1,0 +1,63 @@
+"""Which inputs are not of the task's world at all."""
+
+import torch
+from torch import Generator, Tensor
+
+from natpn_head.data.rows import at_most
+from natpn_head.density.clusters import clusters
+from natpn_head.density.latent_map import column_scales, directions
+from natpn_head.fitting.sample import Sample
+from natpn_head.review.space import nearest
+
+NEIGHBOURS, REFERENCE_ROWS, MAX_KNOWN = 5, 1000, 10_000
+# A new class lies about as far from the training rows as those do from the other classes' rows.
+FAR_QUANTILE = 0.9
+
+
+def kinds_of(sample: Sample) -> Tensor:
+    """Each remembered row's class; or, where rows have none, its cluster."""
+    if sample.classes:
+        return sample.strata
+    points = _unwhitened(sample, sample.table.latent)
+    return clusters(points, Generator().manual_seed(0), min(max(len(points) // 20, 2), 16))
+
+
+def is_far(sample: Sample, latent: Tensor) -> Tensor:
+    """Whether each input is further from the training rows than a new class of theirs would be."""
+    some = at_most(len(sample.table), MAX_KNOWN)
+    known, kinds = _unwhitened(sample, sample.table.latent[some]), kinds_of(sample)[some]
+    k = min(NEIGHBOURS, len(kinds) - int(kinds.bincount().max()))
+    if not k:
+        return torch.zeros(len(latent), dtype=torch.bool)
+    own = at_most(len(known), REFERENCE_ROWS)
+    usual = nearest(known[own], known, k, (kinds[own], kinds))[0].mean(1)
+    return nearest(_unwhitened(sample, latent), known, k)[0].mean(1) > usual.quantile(FAR_QUANTILE)
+
+
+def is_like_a_stray(sample: Sample, latent: Tensor) -> Tensor:
+    """Whether a known stray is nearer to each input than any training row is."""
+    if sample.strays is None:
+        return torch.zeros(len(latent), dtype=torch.bool)
+    points = _unwhitened(sample, latent)
+    to_strays, to_rows = (
+        nearest(points, _unwhitened(sample, rows.latent), 1)[0][:, 0]
+        for rows in (sample.strays, sample.table)
+    )
+    return to_strays < to_rows
+
+
+def isolation(sample: Sample) -> Tensor:
+    """How far each remembered row is from its neighbours, in robust deviations from the usual."""
+    points, keys = _unwhitened(sample, sample.table.latent), sample.table.keys
+    gaps = nearest(points, points, NEIGHBOURS, (keys, keys))[0][:, -1].nan_to_num(posinf=0)
+    # In a table's few dimensions the gaps have a long tail, which a log takes away.
+    gaps = gaps if sample.is_embedding() else (gaps + gaps.median() + 1e-9).log()
+    middle, high = gaps.quantile(torch.tensor([0.5, 0.84]))
+    return (gaps - middle) / (high - middle).clamp(min=0.01)
+
+
+def _unwhitened(sample: Sample, latent: Tensor) -> Tensor:
+    """Whitening would hide what all the classes share, and junk lacks."""
+    if sample.is_embedding():
+        return directions(latent)
+    return (latent - sample.table.latent.mean(0)) / column_scales(sample.table.latent)

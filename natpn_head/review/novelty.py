@@ -1,0 +1,136 @@
+"""How much of a batch is of no known kind, though most such inputs are not flagged one by one.
+
+Each input gets two scores, which are standard normal and nearly independent if it is familiar: its
+familiarity, and how far the batch outnumbers the training rows around it. The batch is a mixture
+of that and of a component whose means are lower. The posterior is worked out on a grid.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Generator, Tensor
+
+from natpn_head.calibration.drift import Estimate
+from natpn_head.data.rows import at_most
+from natpn_head.fitting.sample import Sample
+from natpn_head.review.space import Space, nearest
+from natpn_head.review.traffic import Traffic
+
+NEIGHBOURS = 15
+MIN_REFERENCE, REFERENCE_PER_INPUT, MAX_ROWS = 30, 3, 3000
+# Hidden classes of texts and pictures had mean scores of −0.8 to −1.8, and deviations near 0.8.
+TYPICAL_MEAN, MEAN_SPREAD, DEVIATION, CROWDING_DEVIATION = -1.5, 0.6, 0.8, 0.9
+EVIDENCE_MEANS, CROWDING_MEANS = (-3.3, -0.6, 10), (-2.7, -0.3, 7)
+# What the grid leaves out: the error in the share is this over the root of the reference rows,
+# and this part of the share itself.
+REFERENCE_ERROR, MODEL_ERROR = 0.6, 0.1
+DEVIATIONS_90 = 1.645
+
+
+@dataclass(frozen=True)
+class Novelty:
+    """The share of new inputs with its deviation, and each input's chance of being one."""
+
+    share: float
+    deviation: float
+    chances: Tensor
+
+
+def novelty_of(traffic: Traffic, sample: Sample | None) -> Novelty:
+    """Without a `sample`, by familiarity alone."""
+    reference = len(traffic.prediction._calibration.evidence)
+    evidence = torch.special.ndtri(traffic.prediction.familiarity.float() - 0.5 / (reference + 1))
+    means = torch.linspace(*EVIDENCE_MEANS)
+    # The prior has heavy tails, since junk lies much further out than a new class.
+    log_prior = -1.5 * (((means - TYPICAL_MEAN) / MEAN_SPREAD).square() / 2).log1p()
+    ratios = _ratios(evidence, means, DEVIATION)
+    if sample is not None and (crowding := _crowding(traffic, sample)) is not None:
+        others = _ratios(crowding, torch.linspace(*CROWDING_MEANS), CROWDING_DEVIATION)
+        ratios = (ratios[:, None] * others).flatten(0, 1)
+        log_prior = log_prior.repeat_interleave(len(others))
+    ratios[:, ~traffic.readable] = 1e9
+    shares, some = torch.linspace(0, 1, 101), ratios[:, at_most(len(traffic), MAX_ROWS)]
+    fits = torch.stack([(1 - share + share * some).log().sum(1) for share in shares])
+    posterior = (fits + log_prior).flatten().softmax(0).view_as(fits)
+    share = float(posterior.sum(1) @ shares)
+    variance = float(posterior.sum(1) @ (shares - share).square())
+    variance += REFERENCE_ERROR**2 / max(reference, 1) + (MODEL_ERROR * share * (1 - share)) ** 2
+    odds = share * (posterior.sum(0) @ ratios)
+    return Novelty(share, math.sqrt(variance), odds / (odds + max(1 - share, 1e-9)))
+
+
+def estimates(traffic: Traffic, sample: Sample | None) -> tuple[Estimate | None, Estimate | None]:
+    """The unfamiliar share; and the accuracy, where labelled rows show what confidence is worth."""
+    calibration, confidence = traffic.prediction._calibration, traffic.prediction.confidence
+    novelty = novelty_of(traffic, sample)
+    share = _estimate(novelty.share, novelty.deviation)
+    if confidence is None or calibration.outcomes is None:
+        return share, None
+    claimed, actual = calibration.outcomes.mean(0).tolist()
+    weights = (1 - novelty.chances).clamp(min=1e-9)
+    # Among the familiar inputs: as at calibration, but for a change in how sure the head is.
+    right = min(max(actual + float(weights @ confidence.float() / weights.sum()) - claimed, 0), 1)
+    rows = (len(calibration.outcomes), len(traffic))
+    noise = sum((right * (1 - right) + 1 / count) / count for count in rows)
+    deviation = math.sqrt((right * novelty.deviation) ** 2 + (1 - novelty.share) ** 2 * noise)
+    return share, _estimate((1 - novelty.share) * right, deviation)
+
+
+def _estimate(value: float, deviation: float) -> Estimate:
+    value, margin = min(max(value, 0.0), 1.0), DEVIATIONS_90 * deviation
+    return Estimate(value, max(value - margin, 0.0), min(value + margin, 1.0))
+
+
+def _ratios(scores: Tensor, means: Tensor, deviation: float) -> Tensor:
+    """(means, N) likelihood ratios of new to familiar. A lower score never counts against new."""
+    peaks = means[:, None] / (1 - deviation**2)
+    scores = torch.maximum(scores.clamp(-4, 4), peaks)
+    return (0.5 * (scores.square() - ((scores - means[:, None]) / deviation).square())).exp() / deviation
+
+
+def _crowding(traffic: Traffic, sample: Sample) -> Tensor | None:
+    """Normal scores, low where an input's neighbours are other inputs and not training rows."""
+    random = Generator().manual_seed(0)
+    first = traffic.distinct()[0]
+    first = first[traffic.readable[first]]
+    first = first[at_most(len(first), MAX_ROWS)]
+    wanted = min(max(REFERENCE_PER_INPUT * len(first), 10 * MIN_REFERENCE), MAX_ROWS)
+    rows = _like_the_batch(sample, traffic, wanted, random)
+    if len(rows) < MIN_REFERENCE or len(first) < NEIGHBOURS:
+        return None
+    latent = torch.cat([sample.table.latent[rows], traffic.latent[first]])
+    keys = torch.cat([sample.table.keys[rows], traffic.keys[first]])
+    unit = sample.is_embedding()
+    # An embedding is whitened on both together, so that neither side has been seen more closely.
+    seen = latent if unit else latent[: len(rows)]
+    space = Space.fit(seen, torch.zeros(len(seen), dtype=torch.long), unit)
+    pooled, weights = space.points(latent), 1 / torch.arange(3.0, NEIGHBOURS + 3)
+
+    def crowded(points: Tensor, own_keys: Tensor) -> Tensor:
+        around = nearest(points, pooled, NEIGHBOURS, (own_keys, keys))[1]
+        return (around >= len(rows)).float() @ weights
+
+    usual = crowded(pooled[: len(rows)], keys[: len(rows)]).sort().values
+    own = crowded(space.points(traffic.latent), traffic.keys)
+    ranks = torch.searchsorted(usual, own) + torch.searchsorted(usual, own, right=True)
+    scores: Tensor = -torch.special.ndtri((ranks + 1) / (2 * len(usual) + 2))
+    return scores
+
+
+def _like_the_batch(sample: Sample, traffic: Traffic, wanted: int, random: Generator) -> Tensor:
+    """Training rows with the batch's mix of classes, lest a busy known class pass for a new one."""
+    rows = (~sample.table.pinned).nonzero()[:, 0]
+    rows = rows[torch.randperm(len(rows), generator=random)]
+    strata, classes = sample.strata[rows], max(sample.classes, 1)
+    held = strata.bincount(minlength=classes).float()
+    seen = traffic.strata[traffic.prediction.familiarity > 0.3].bincount(minlength=classes).float()
+    if not len(rows) or classes < 2 or not seen.any():
+        return rows[:wanted]
+    expected = (seen.sum() * held / held.sum()).clamp(min=1e-6)
+    # Only as much of the gap is believed as chance does not explain.
+    misfit = float(((seen - expected).square() / expected)[held > 0].sum())
+    belief = max(1 - (classes - 1 + math.sqrt(2 * classes)) / max(misfit, 1e-9), 0)
+    factors = 1 + belief * (seen / expected - 1)
+    chances = (factors / factors[strata].quantile(0.95).clamp(min=1e-6))[strata]
+    return rows[torch.rand(len(rows), generator=random) < chances][:wanted]

@@ -1,0 +1,82 @@
+"""The inputs most worth labelling: k-means weighted by doubt, then one input per cluster."""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from natpn_head.fitting.sample import Sample
+from natpn_head.review.grouping import new_groups
+from natpn_head.review.junk import is_far, is_like_a_stray
+from natpn_head.review.space import Space
+from natpn_head.review.traffic import Traffic
+
+DOUBT_POWER = 4
+# Only the most doubtful inputs are clustered: this many for each pick, and at least that many.
+CANDIDATES_PER_PICK, MIN_CANDIDATES = 10, 1000
+# A tight group far from the training rows may be a new class or one kind of junk. Labels tell.
+FAR_SHARE, PICKS_PER_FAR_GROUP = 0.08, 2
+
+
+def worth_labelling(traffic: Traffic, sample: Sample, n: int) -> Tensor:
+    """n positions, or all. Junk, copies and rows that the head has fill what is left, in that order."""
+    table, latent, doubt = sample.table, traffic.latent, _doubt(traffic)
+    is_first = torch.zeros(len(traffic), dtype=torch.bool)
+    is_first[traffic.distinct()[0]] = True
+    had = [table.keys[table.labelled], *([] if sample.strays is None else [sample.strays.keys])]
+    is_had = torch.isin(traffic.keys, torch.cat(had))
+    is_open = is_first & ~is_had & traffic.readable
+    far = is_far(sample, latent)
+    is_junk = far | is_like_a_stray(sample, latent)
+    probes = _probes(traffic, sample, far & is_open, round(FAR_SHARE * n + 0.2))
+    rows = (is_open & ~is_junk).nonzero()[:, 0]
+    rows = rows[doubt[rows].argsort(descending=True, stable=True)]
+    rows, wanted = rows[: max(CANDIDATES_PER_PICK * n, MIN_CANDIDATES)], n - len(probes)
+    if len(rows) > wanted:
+        rows = rows[_varied(Space.of(sample).points(latent[rows]), doubt[rows], wanted)]
+    tiers = 1 + is_junk + 2 * ~is_first + 4 * is_had + 8 * ~traffic.readable
+    order = torch.where(is_junk, traffic.prediction.log_evidence, doubt).argsort(descending=True)
+    chosen = torch.cat([rows, probes])
+    rest = order[tiers[order].argsort(stable=True)]
+    return torch.cat([chosen, rest[~torch.isin(rest, chosen)]])[:n]
+
+
+def _doubt(traffic: Traffic) -> Tensor:
+    """From 0 to 1: a small margin between labels; for numbers, little evidence."""
+    p = traffic.prediction
+    if p.probs is None:
+        return (1 - p.familiarity).float()
+    if not p._family.strata:
+        return (1 - (2 * p.probs - 1).abs().amin(1)).float()
+    best, second = p.probs.topk(2).values.float().unbind(1)
+    return 1 - (best - second)
+
+
+def _varied(points: Tensor, doubt: Tensor, count: int) -> Tensor:
+    """Places of up to `count` points, the weightiest cluster's first."""
+    from sklearn.cluster import KMeans
+
+    weights = (doubt.double() / doubt.max().clamp(min=1e-30)) ** DOUBT_POWER + 1e-12
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of near copies, which leave fewer clusters
+        means = KMeans(count, max_iter=20, random_state=0).fit(points, sample_weight=weights)
+    own = torch.from_numpy(means.labels_).long()
+    gaps = (points - torch.from_numpy(means.cluster_centers_)[own]).norm(dim=1)
+    order = gaps.argsort(stable=True)
+    masses = own.bincount(weights)
+    ranked = masses.argsort(descending=True, stable=True)[: int((masses > 0).sum())]
+    return torch.stack([order[own[order] == cluster][0] for cluster in ranked])
+
+
+def _probes(traffic: Traffic, sample: Sample, is_far: Tensor, most: int) -> Tensor:
+    """The central inputs of the largest groups among the far ones."""
+    if not most or not is_far.any():
+        return torch.zeros(0, dtype=torch.long)
+    groups, gaps = new_groups(traffic, sample)
+    order, picks = gaps.argsort(stable=True), []
+    for group in range(int(groups.max()) + 1):
+        members = order[groups[order] == group]
+        if is_far[members].float().mean() > 0.5:
+            picks += list(enumerate(members[is_far[members]][:PICKS_PER_FAR_GROUP].tolist()))
+    picks.sort(key=lambda pick: pick[0])
+    return torch.tensor([position for _, position in picks[:most]], dtype=torch.long)
