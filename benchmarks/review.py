@@ -210,4 +210,6 @@ if __name__ == "__main__":
     for part, header in PARTS.items():
         if part.__name__ in given.only:
             rows = [[task.name, *row] for task in tasks for row in part(task)]
-            publish(f"review_{part.__name__}", markdown(["Data", *header.split("|")], rows), given.write)
+            publish(
+                f"review_{part.__name__}", markdown(["Data", *header.split("|")], rows), given.write
+            )

@@ -76,7 +76,16 @@ class Learner(Predictor):
         context = Context(self.task, self.head_config, encoder.device, encoder.dtype, progress)
         run = Pass(batch_size, progress, cache_dir=folder)
         self._head = fit(
-            encoder, self._head, context, inputs, labels, groups, ids, unfamiliar, train_backbone, run
+            encoder,
+            self._head,
+            context,
+            inputs,
+            labels,
+            groups,
+            ids,
+            unfamiliar,
+            train_backbone,
+            run,
         )
         return self
 

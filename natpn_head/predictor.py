@@ -15,9 +15,9 @@ from natpn_head.labels import Label
 from natpn_head.prediction import Prediction
 from natpn_head.review.results import Discovery, Explanations, Selection
 from natpn_head.verbs.calibrate import calibrate
-from natpn_head.verbs.review import discover, explain, select
 from natpn_head.verbs.evaluate import evaluate
 from natpn_head.verbs.predict import drift, predict
+from natpn_head.verbs.review import discover, explain, select
 from natpn_head.verbs.save import save
 from natpn_head.verbs.scorers import Scorer
 
@@ -177,7 +177,8 @@ class Predictor(nn.Module, ABC):
 
         Args:
             inputs: Familiar inputs that `fit` never saw.
-            labels: Theirs. Leave them out only where the inputs carry their own.
+            labels: Theirs, unless the inputs carry them. Rows of a class that the head lacks
+                count as unfamiliar.
             unfamiliar: Inputs that should be flagged. Without them, some classes are hidden.
             batch_size, progress: As in `predict`.
 

@@ -13,6 +13,7 @@ from natpn_head.calibration import DECISIONS
 from natpn_head.data.rows import Scores
 from natpn_head.evaluation import metrics
 from natpn_head.evaluation.comparison import OURS, Comparison
+from natpn_head.evaluation.findings import Findings
 from natpn_head.evaluation.result import Details, Evaluation, Example
 from natpn_head.evaluation.verdict import verdict_of
 from natpn_head.prediction import Prediction
@@ -28,7 +29,10 @@ def assess(
     unfamiliar: Scores | None,
     comparison: Comparison | None,
     display: Callable[[list[int]], list[Any]],
+    places: Tensor,
+    findings: Findings,
 ) -> Evaluation:
+    """`places` are where the scored inputs stood among those given."""
     rows, targets = scores.flat().with_labels()
     prediction = predict(rows)
     family, decisions = prediction._family, np.array(prediction.decision)
@@ -40,6 +44,7 @@ def assess(
         ).numpy(),
         evidence=rows.log_evidence.numpy(),
         evidence_floor=float(prediction._calibration.floors[0]),
+        findings=findings,
     )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # too few rows for a level shows in the coverage itself
@@ -60,7 +65,7 @@ def assess(
         details.aurocs, details.hidden_classes = comparison.aurocs, comparison.hidden_classes
         details.evidence = comparison.familiar.numpy()
         details.unfamiliar_evidence = comparison.unfamiliar.numpy()
-    owners = torch.arange(len(scores)) if scores.mask is None else scores.mask.nonzero()[:, 0]
+    owners = places if scores.mask is None else places[scores.mask.nonzero()[:, 0]]
     labelled = scores.flat().labelled
     details.examples = _examples(prediction, targets, details, owners[labelled], display)
     return Evaluation(

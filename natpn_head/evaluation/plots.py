@@ -9,16 +9,19 @@ import numpy as np
 from natpn_head.basics.notices import require
 from natpn_head.evaluation import metrics
 from natpn_head.evaluation.comparison import OURS
+from natpn_head.evaluation.findings import UNFAMILIAR
 from natpn_head.evaluation.result import Details
 
 BLUE, ORANGE, GREY = "#2563a8", "#d9731a", "#8b939c"
-PLOTTED_INTERVALS = 120
+PLOTTED_INTERVALS, MIN_MAPPED = 120, 10
 
 
 def plots_of(details: Details) -> Iterator[tuple[str, str, bytes]]:
     """(title, caption, SVG)."""
     drawings = [_reliability] if details.intervals is None else [_intervals, _coverage]
     drawings += [_risk_coverage, _evidence] + [_baselines] * bool(details.aurocs)
+    if details.findings.latents is not None and len(details.findings.latents.points) > MIN_MAPPED:
+        drawings.append(_map)
     for draw in drawings:
         figure = require("matplotlib.figure", "report").Figure((4.8, 3.3), layout="constrained")
         axes = figure.add_subplot()
@@ -104,6 +107,31 @@ def _evidence(axes: Any, details: Details) -> tuple[str, str]:
     return (
         "Evidence",
         "Unfamiliar inputs should lie to the left. The outer bars hold all that lies beyond.",
+    )
+
+
+def _map(axes: Any, details: Details) -> tuple[str, str]:
+    from sklearn.manifold import TSNE
+
+    latents = details.findings.latents
+    assert latents is not None
+    perplexity = min(30, len(latents.points) / 4)
+    # Started at random, as constant features have no principal axes.
+    embedding = TSNE(perplexity=perplexity, max_iter=500, init="random", random_state=0)
+    places, is_known = embedding.fit_transform(latents.points), latents.classes != UNFAMILIAR
+    shades = require("matplotlib", "report").colormaps["tab20"].colors
+    shades = np.array(shades[::2] + shades[1::2])[latents.classes[is_known] % len(shades)]
+    axes.scatter(*places[is_known].T, 9, shades, linewidths=0)
+    axes.scatter(*places[~is_known].T, 9, "black", marker="x", linewidths=0.5)
+    box = {"boxstyle": "circle,pad=0.2", "facecolor": "white", "alpha": 0.85, "linewidth": 0.5}
+    for group in np.unique(latents.groups[latents.groups >= 0]):
+        centre = np.median(places[latents.groups == group], 0)
+        axes.text(*centre, str(group), ha="center", va="center", fontsize=7, bbox=box)
+    axes.set_axis_off()
+    return (
+        "Map of the latents",
+        "Near dots are alike; long distances mean little. Colours are true classes, crosses are "
+        "unfamiliar inputs, and numbers are the new groups below.",
     )
 
 

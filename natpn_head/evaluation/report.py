@@ -44,8 +44,14 @@ def write_report(path: Path, metrics: dict[str, float], verdict: str, details: D
     plots = [
         (title, text, _data_url("image/svg+xml", svg)) for title, text, svg in plots_of(details)
     ]
+    audit = None if details.findings.audit is None else details.findings.audit()
     page = environment.from_string(template).render(
-        verdict=verdict, metrics=metrics, meanings=MEANINGS, plots=plots, details=details
+        verdict=verdict,
+        metrics=metrics,
+        meanings=MEANINGS,
+        plots=plots,
+        details=details,
+        audit=audit,
     )
     write_atomically(path, page.encode(errors="replace"))
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from natpn_head.basics.text_table import format_table
+from natpn_head.evaluation.findings import Findings
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Details:
     trust: np.ndarray
     evidence: np.ndarray
     evidence_floor: float
+    findings: Findings
     confidence: np.ndarray | None = None
     unfamiliar_evidence: np.ndarray | None = None
     aurocs: dict[str, float] = field(default_factory=dict)

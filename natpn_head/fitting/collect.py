@@ -14,7 +14,7 @@ from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Batch, Pass, digest
 from natpn_head.encoding.targets import Targets
 from natpn_head.families import Family, families_for
-from natpn_head.fitting.naming import Naming
+from natpn_head.fitting.row_ids import RowIds
 from natpn_head.fitting.sample import Sample, Sampler, merged
 from natpn_head.labels import Labels
 from natpn_head.labels.base import is_missing
@@ -35,7 +35,7 @@ class Job:
     has_labels: bool
     run: Pass
     groups: Tensor | None = None
-    naming: Naming | None = None
+    ids: RowIds | None = None
 
     def family(self) -> Family:
         return families_for(self.task)[0](self.labels.shape, len(self.labels.classes))
@@ -79,8 +79,8 @@ def collect(
     if not any(len(sample.table) for sample in samples):
         raise ValueError("No labelled position is left once padding and truncation are removed.")
     sample = merged(samples) if len(samples) > 1 else samples[0]
-    if job.naming is not None:
-        sample = job.naming.named(sample, job.groups is not None)
+    if job.ids is not None:
+        sample = job.ids.named(sample, job.groups is not None)
     return sample if earlier is None else earlier.followed_by(sample)
 
 

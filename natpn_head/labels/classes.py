@@ -55,6 +55,12 @@ class ClassLabels(Labels):
     def index_of(self, label: Any) -> int:
         return int(ClassLabels._encode(self, [label], lambda _: "the list")[0])
 
+    def knows(self, values: list[Any]) -> list[bool]:
+        """For each single label, whether it is one of ours. Raises at one that is no label."""
+        lookup, folds = self._lookup(), self.own_names is not None
+        labels = [_class_label(x, index, "row {}".format) for index, x in enumerate(values)]
+        return [label in lookup or (folds and _folded(label) in lookup) for label in labels]
+
     def _lookup(self) -> dict[Label, int]:
         lookup: dict[Label, int] = {}
         if self.own_names is not None:

@@ -49,7 +49,9 @@ def new_groups(traffic: Traffic, sample: Sample) -> tuple[Tensor, Tensor]:
     return ranks[groups], gaps[places]
 
 
-def _gaps(queries: Tensor, points: Tensor, groups: Tensor, unit: bool, leave_out: bool = False) -> Tensor:
+def _gaps(
+    queries: Tensor, points: Tensor, groups: Tensor, unit: bool, leave_out: bool = False
+) -> Tensor:
     """(Q, groups) distances to the centres. With `leave_out`, no point counts towards its own."""
     inside = groups >= 0
     means = group_means(points[inside], groups[inside], int(groups.max()) + 1)
@@ -92,7 +94,10 @@ def _clustered(points: Tensor) -> Tensor:
     from sklearn.metrics import silhouette_score
 
     distances = torch.cdist(points, points).fill_diagonal_(0).numpy()
-    tree, most = ward(squareform(distances, checks=False)), min(len(points) // MIN_GROUP, MAX_GROUPS)
+    tree, most = (
+        ward(squareform(distances, checks=False)),
+        min(len(points) // MIN_GROUP, MAX_GROUPS),
+    )
     best = (-np.inf, torch.zeros(len(points), dtype=torch.long))
     for count in np.unique(np.geomspace(2, max(most, 2), 24).round()):
         cut = torch.from_numpy(fcluster(tree, count, "maxclust")).long() - 1
@@ -123,7 +128,10 @@ def _separations(residuals: Tensor, groups: Tensor, means: Tensor, sizes: Tensor
     """(G, G) distances between centres, in deviations along the line between them."""
     lines = means[:, None] - means
     along = torch.stack(
-        [(residuals[groups == g] @ directions(lines[g]).T).square().sum(0) for g in range(len(means))]
+        [
+            (residuals[groups == g] @ directions(lines[g]).T).square().sum(0)
+            for g in range(len(means))
+        ]
     )
     variances = (along + along.T) / (sizes[:, None] + sizes - 2).clamp(min=1)
     # Two means of the same cloud differ by this much.

@@ -66,9 +66,13 @@ def _fitted(
     def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
         settings = torch.tensor(values, requires_grad=True)
         # The penalty keeps the weights finite where the classes lie well apart.
-        total = -joint(settings).logsumexp(1).mean() + 0.5 * settings[:2].square().sum() / len(views)
+        total = -joint(settings).logsumexp(1).mean() + 0.5 * settings[:2].square().sum() / len(
+            views
+        )
         return total.item(), torch.autograd.grad(total, settings)[0].numpy()
 
     bounds = [*WEIGHT_BOUNDS, (MIN_NOISE, MAX_NOISE)]
-    best = optimize.minimize(loss, start.numpy(), jac=True, bounds=bounds, options={"maxiter": steps})
+    best = optimize.minimize(
+        loss, start.numpy(), jac=True, bounds=bounds, options={"maxiter": steps}
+    )
     return torch.from_numpy(best.x), joint(torch.from_numpy(best.x))

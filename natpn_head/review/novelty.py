@@ -86,7 +86,9 @@ def _ratios(scores: Tensor, means: Tensor, deviation: float) -> Tensor:
     """(means, N) likelihood ratios of new to familiar. A lower score never counts against new."""
     peaks = means[:, None] / (1 - deviation**2)
     scores = torch.maximum(scores.clamp(-4, 4), peaks)
-    return (0.5 * (scores.square() - ((scores - means[:, None]) / deviation).square())).exp() / deviation
+    return (
+        0.5 * (scores.square() - ((scores - means[:, None]) / deviation).square())
+    ).exp() / deviation
 
 
 def _crowding(traffic: Traffic, sample: Sample) -> Tensor | None:

@@ -46,7 +46,10 @@ def _signals(traffic: Traffic, shift: ShiftSignal | None) -> dict[str, Tensor]:
     signals, calibration = {"evidence": p.familiarity}, p._calibration
     reference = calibration.reference_signals() if calibration.signal_widths else {}
     if shift is not None and all(name in reference for name in shift.names):
-        statistics = {"input": p._scores.input_statistics, "early layer": p._scores.early_statistics}
+        statistics = {
+            "input": p._scores.input_statistics,
+            "early layer": p._scores.early_statistics,
+        }
         own = shift.terms({name: x for name, x in statistics.items() if x is not None})
         for name, usual, terms in zip(shift.names, shift.terms(reference).T, own.T, strict=True):
             signals[name] = _share_as_low(usual, terms.nan_to_num(-torch.inf))

@@ -32,7 +32,9 @@ class Space:
 
     @classmethod
     def fit(cls, latent: Tensor, classes: Tensor, unit: bool) -> Self:
-        moments = Moments.of(directions(latent) if unit else latent, classes, int(classes.max()) + 1)
+        moments = Moments.of(
+            directions(latent) if unit else latent, classes, int(classes.max()) + 1
+        )
         # With fewer rows than dimensions, the spread that was seen says little of the rest.
         width, spare = latent.shape[1], len(latent) - len(classes.unique())
         shrinkage = max(EMBEDDING_SHRINKAGE if unit else TABLE_SHRINKAGE, width / (width + spare))

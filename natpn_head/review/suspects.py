@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from natpn_head.basics.notices import warn
 from natpn_head.data.ids import unpacked
 from natpn_head.families import Family
 from natpn_head.fitting.context import Context, training_modes
@@ -59,16 +60,14 @@ def _out_of_fold(sample: Sample, family: Family, context: Context) -> tuple[Tens
     """The decoder's outputs for every row, and a mask of the labelled rows that it did not see."""
     table = replace(sample.table, pinned=torch.zeros_like(sample.table.pinned))
     sample = replace(sample, table=table)
-    dealt = make_folds(sample, False, context.random).assignment
+    random = replace(context).random  # a new one, so that every audit of a head is the same
+    dealt = make_folds(sample, False, random).assignment
     dealt = torch.where(dealt < 0, -1, dealt % FOLDS)
     dealt = keep_every_class(dealt, bundles_of([table.keys, table.groups]), sample.strata)
     folds = Folds(dealt, int(dealt.max()) + 1)
     if not folds.count and table.logits is None:
-        raise ValueError(
-            "audit judges each row by a fit on the others, and these rows or groups are too few "
-            "for that. Add rows."
-        )
-    outputs = fit_decoders(family, Design(sample), sample, folds, context.random).outputs.detach()
+        warn("The rows or groups are too few to hold some out, so no label can be judged.")
+    outputs = fit_decoders(family, Design(sample), sample, folds, random).outputs.detach()
     return outputs, table.labelled & (folds.held | (table.logits is not None))
 
 
@@ -99,7 +98,9 @@ def _of_others(
     if (probs := family.probs(estimate, certain)) is not None:
         own = torch.where(targets > 0, probs, 1 - probs).double().clamp(min=1e-12)
         odds = (1 - own) / own
-        return _rising(odds.amax(1), LABEL_ODDS), torch.where(odds > LABEL_ODDS, 1 - targets, targets)
+        return _rising(odds.amax(1), LABEL_ODDS), torch.where(
+            odds > LABEL_ODDS, 1 - targets, targets
+        )
     value = family.value(estimate, certain)
     errors = family.errors(value, targets).reshape(len(targets), -1).double()
     if family.task == "count":  # whose noise grows with the mean

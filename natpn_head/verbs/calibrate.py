@@ -57,7 +57,9 @@ def calibrate(
     _require_rows(false_alarm, len(distinct.flat()), "distinct rows")
     calibration = Calibration.of(family, scores, false_alarm, earlier.allowances)
     if not labelled:
-        calibration = calibration.replace(nonconformity=earlier.nonconformity, outcomes=earlier.outcomes)
+        calibration = calibration.replace(
+            nonconformity=earlier.nonconformity, outcomes=earlier.outcomes
+        )
     if max_error is not None:
         # Copies prove nothing more, but a frequent input that is wrong does count each time.
         floors = [_confidence_floor(family, calibration, x, max_error) for x in (distinct, scores)]

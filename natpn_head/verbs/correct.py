@@ -148,7 +148,9 @@ def _without_spill(sample: Sample) -> Sample:
     latent, strata = sample.table.latent, max(sample.classes, 1)
     own = Moments.of(directions(latent) if sample.unit else latent, sample.strata, strata)
     counts = sample.spill.grown(strata).counts * (own.counts > 0)
-    return replace(sample, spill=Moments(counts, own.means, own.scatter * counts.sum() / len(latent)))
+    return replace(
+        sample, spill=Moments(counts, own.means, own.scatter * counts.sum() / len(latent))
+    )
 
 
 def _merging(sample: Sample, numbers: Tensor) -> Sample:

@@ -21,8 +21,8 @@ from natpn_head.fitting.context import Context
 from natpn_head.fitting.fit import Fit, fit_head
 from natpn_head.fitting.joint import train_jointly
 from natpn_head.fitting.memory import Memory, no_keys
-from natpn_head.fitting.naming import Naming
 from natpn_head.fitting.recipes import RECIPES
+from natpn_head.fitting.row_ids import RowIds
 from natpn_head.fitting.sample import Sample
 from natpn_head.fitting.strays import with_strays
 from natpn_head.fitting.weaknesses import warn_of_weaknesses
@@ -48,7 +48,7 @@ def fit(
     rows = labels_to_learn(source, labels, encoder.keeps_classifier and not train_backbone)
     known = encoder.new_labels(families_for(context.task)[0].labels, source, rows)
     job = job_of(encoder, context, source, grown(known, rows), rows is not None, groups, run)
-    job = replace(job, naming=Naming.of(source, inputs, ids))
+    job = replace(job, ids=RowIds.of(source, inputs, ids))
     strays = stray_source(encoder, context, job.labels, unfamiliar, columns)
     trained, is_tuned = no_keys(), False
     if earlier is not None:

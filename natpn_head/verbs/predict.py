@@ -54,7 +54,9 @@ def drift(scorer: Scorer, inputs: Any, level: float, run: Pass) -> Drift:
     if not len(scores):
         raise ValueError("drift needs a batch of inputs, and there are none.")
     scores = scores.take(at_most(len(scores), MAX_DRIFT_ROWS))
-    found = compare(scorer.calibration.reference_signals(), signals_of(scorer.family, scores), level)
+    found = compare(
+        scorer.calibration.reference_signals(), signals_of(scorer.family, scores), level
+    )
     if not is_whole:
         return found
     first = scorer.members[0]

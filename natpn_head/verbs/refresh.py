@@ -9,7 +9,7 @@ from natpn_head.basics.notices import listed, warn
 from natpn_head.encoding.batches import Pass
 from natpn_head.fitting.collect import collect
 from natpn_head.fitting.fit import fit_head
-from natpn_head.fitting.naming import Naming
+from natpn_head.fitting.row_ids import RowIds
 from natpn_head.state import FitState
 from natpn_head.verbs.fit import job_of, pinning, state_of
 from natpn_head.verbs.scorers import OneScorer
@@ -22,7 +22,7 @@ def refresh(scorer: OneScorer, inputs: Any, labels: Any, groups: Any, run: Pass)
         raise ValueError("refresh needs inputs, and there are none.")
     has_labels = source.has_known_labels(labels, scorer.labels)
     job = job_of(encoder, context, source, scorer.labels, has_labels, groups, run)
-    job = replace(job, naming=Naming.of(source, inputs, None, memory.kept))
+    job = replace(job, ids=RowIds.of(source, inputs, None, memory.kept))
     guess = torch.no_grad()(lambda reading: state.score(reading).value)
     sample = collect(job, encoder.batches(source, job.run), guess=guess)
     changed = state.latents_moved(encoder)

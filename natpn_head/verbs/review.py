@@ -12,8 +12,8 @@ from natpn_head.basics.notices import warn
 from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Pass
 from natpn_head.fitting.sample import Sample
-from natpn_head.review.grouping import new_groups
 from natpn_head.review.describing import described
+from natpn_head.review.grouping import new_groups
 from natpn_head.review.reasons import explanations
 from natpn_head.review.results import Discovery, Explanations, Selection
 from natpn_head.review.selection import worth_labelling

@@ -143,7 +143,10 @@ class JoinedScorer(Scorer):
         self, source: Source, run: Pass, labelled: bool = False, latents: bool = False
     ) -> Scores:
         source.make_indexable()  # every member must see the same order
-        each = [member.score(source, run, labelled, latents and not place) for place, member in enumerate(self.members)]
+        each = [
+            member.score(source, run, labelled, latents and not place)
+            for place, member in enumerate(self.members)
+        ]
         if len({scores.log_evidence.shape for scores in each}) > 1:
             raise ValueError("The members give different numbers of positions; use equal grids.")
         family = self.family.on_cpu()

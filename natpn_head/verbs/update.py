@@ -9,7 +9,7 @@ from natpn_head.basics.notices import listed, warn
 from natpn_head.encoding.batches import Pass
 from natpn_head.fitting.collect import collect
 from natpn_head.fitting.fit import fit_head
-from natpn_head.fitting.naming import Naming
+from natpn_head.fitting.row_ids import RowIds
 from natpn_head.fitting.sample import Sample
 from natpn_head.fitting.strays import with_strays
 from natpn_head.labels import ClassLabels, Labels, as_rows
@@ -28,7 +28,7 @@ def update(
         rows = labels_to_learn(source, labels, encoder.keeps_classifier)
         known = grown(known, rows)
         job = job_of(encoder, context, source, known, rows is not None, groups, run)
-        job = replace(job, naming=Naming.of(source, inputs, ids, sample))
+        job = replace(job, ids=RowIds.of(source, inputs, ids, sample))
         sample = sample.with_more_classes(len(known.classes) - len(scorer.labels.classes))
         sample = collect(job, encoder.batches(source, job.run), sample)
     return refit(scorer, with_strays(sample, encoder, strays, run), known, run.progress)

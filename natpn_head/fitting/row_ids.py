@@ -14,7 +14,7 @@ from natpn_head.labels.base import plain
 
 
 @dataclass(frozen=True)
-class Naming:
+class RowIds:
     """The `ids` of `count` inputs that follow an `earlier` sample; None to number them on.
 
     Only ids that the user passed replace rows. Two frames often share an index by accident.

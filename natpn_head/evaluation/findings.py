@@ -1,0 +1,90 @@
+"""What the report shows beside the metrics: confused pairs, suspect labels, new groups and a map."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from natpn_head.data.rows import at_most
+from natpn_head.fitting.sample import Sample
+from natpn_head.labels import Label
+from natpn_head.review.describing import described
+from natpn_head.review.grouping import new_groups
+from natpn_head.review.results import Audit, Group
+from natpn_head.review.space import Space
+from natpn_head.review.traffic import Traffic
+
+PAIRS, GROUPS, EXAMPLES, MAPPED_ROWS = 10, 20, 3, 1000
+UNFAMILIAR = -1
+
+Display = Callable[[list[int]], list[Any]]
+
+
+@dataclass(frozen=True)
+class Confusion:
+    """`share` is of the true class's rows. `shown` are some of their texts or pictures."""
+
+    truth: Label
+    predicted: Label
+    rows: int
+    share: float
+    shown: list[Any]
+
+
+@dataclass(frozen=True)
+class Map:
+    """(N, H) points with their classes, or `UNFAMILIAR`, and their new groups, or −1."""
+
+    points: np.ndarray
+    classes: np.ndarray
+    groups: np.ndarray
+
+
+@dataclass
+class Findings:
+    """Each is None where the head cannot have it. The audit takes a fit, so it waits for the page."""
+
+    confusions: list[Confusion] | None = None
+    groups: list[tuple[Group, list[Any]]] | None = None
+    latents: Map | None = None
+    audit: Callable[[], Audit] | None = field(default=None, repr=False)
+
+
+def findings_of(
+    traffic: Traffic, classes: Tensor, sample: Sample | None, display: Display
+) -> Findings:
+    """`classes` are the rows' true ones: `UNFAMILIAR` for strays, and 0 where a task has none."""
+    found = Findings()
+    if traffic.prediction._family.strata:
+        found.confusions = _confusions(traffic, classes, display)
+    if sample is not None:
+        groups, gaps = new_groups(traffic, sample)
+        largest = described(groups, gaps, display)[:GROUPS]
+        found.groups = [(group, display(group.examples[:EXAMPLES])) for group in largest]
+        rows = traffic.readable.nonzero()[:, 0]
+        rows = rows[at_most(len(rows), MAPPED_ROWS)]
+        points = Space.of(sample).points(traffic.latent[rows])
+        shown = torch.where(groups < GROUPS, groups, -1)
+        found.latents = Map(points.numpy(), classes[rows].numpy(), shown[rows].numpy())
+    return found
+
+
+def _confusions(traffic: Traffic, classes: Tensor, display: Display) -> list[Confusion]:
+    names, predicted = traffic.prediction._labels.classes, traffic.strata
+    wrong = defaultdict(list)
+    for row in ((classes != predicted) & (classes != UNFAMILIAR)).nonzero()[:, 0].tolist():
+        wrong[int(classes[row]), int(predicted[row])].append(row)
+    return [
+        Confusion(
+            names[truth],
+            names[taken_for],
+            len(rows),
+            len(rows) / int((classes == truth).sum()),
+            display(rows[:EXAMPLES]),
+        )
+        for (truth, taken_for), rows in sorted(wrong.items(), key=lambda x: -len(x[1]))[:PAIRS]
+    ]
