@@ -75,7 +75,7 @@ def discover(task: Task) -> Rows:
         groups = np.array(found.groups)
         scores.setdefault(("ours", False), []).append(_matched(truth, groups))
         counts.append((len(found), len(set(truth)) - 1))
-        junk.append(groups[len(rows) :] >= 0)
+        junk.extend(groups[len(rows) :] >= 0)
         flagged = head.predict(x).decision == "unfamiliar"
         is_known = np.isin(task.y, head.classes)
         whitened = _whitened(x[flagged], task.x[is_known], task.y[is_known])

@@ -8,7 +8,7 @@ from natpn_head.data.rows import at_most
 from natpn_head.density.latent_map import directions
 from natpn_head.density.moments import group_means
 from natpn_head.fitting.sample import Sample
-from natpn_head.review.junk import is_like_a_stray, kinds_of
+from natpn_head.review.junk import far_and_lone, is_like_a_stray, kinds_of
 from natpn_head.review.novelty import novelty_of
 from natpn_head.review.space import Space, nearest
 from natpn_head.review.traffic import Traffic
@@ -30,7 +30,8 @@ def new_groups(traffic: Traffic, sample: Sample) -> tuple[Tensor, Tensor]:
     first, places = traffic.distinct()
     traffic, space = traffic.take(first), Space.of(sample)
     chances, points = novelty_of(traffic, sample).chances, space.points(traffic.latent)
-    chances[~traffic.readable | is_like_a_stray(sample, traffic.latent)] = 0
+    is_junk = far_and_lone(sample, traffic.latent)[1] | is_like_a_stray(sample, traffic.latent)
+    chances[is_junk | ~traffic.readable] = 0
     unit, kinds = space.latent_map.unit, kinds_of(sample).unique(return_inverse=True)[1]
     known = _gaps(space.known, space.known, kinds, unit, leave_out=True)
     reach = _reach(known.gather(1, kinds[:, None])[:, 0], unit)

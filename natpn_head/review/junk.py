@@ -12,6 +12,8 @@ from natpn_head.review.space import nearest
 NEIGHBOURS, REFERENCE_ROWS, MAX_KNOWN = 5, 1000, 10_000
 # A new class lies about as far from the training rows as those do from the other classes' rows.
 FAR_QUANTILE = 0.9
+# Of `isolation`. At most a few rows in a thousand of clean texts and pictures lie further out.
+STRAY_DEVIATIONS = 4.0
 
 
 def kinds_of(sample: Sample) -> Tensor:
@@ -22,16 +24,21 @@ def kinds_of(sample: Sample) -> Tensor:
     return clusters(points, Generator().manual_seed(0), min(max(len(points) // 20, 2), 16))
 
 
-def is_far(sample: Sample, latent: Tensor) -> Tensor:
-    """Whether each input is further from the training rows than a new class of theirs would be."""
+def far_and_lone(sample: Sample, latent: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether each input is further from the training rows than a new class of theirs would be;
+    and whether it is as far from the other inputs too.
+    """
     some = at_most(len(sample.table), MAX_KNOWN)
     known, kinds = _unwhitened(sample, sample.table.latent[some]), kinds_of(sample)[some]
     k = min(NEIGHBOURS, len(kinds) - int(kinds.bincount().max()))
     if not k:
-        return torch.zeros(len(latent), dtype=torch.bool)
-    own = at_most(len(known), REFERENCE_ROWS)
-    usual = nearest(known[own], known, k, (kinds[own], kinds))[0].mean(1)
-    return nearest(_unwhitened(sample, latent), known, k)[0].mean(1) > usual.quantile(FAR_QUANTILE)
+        return (torch.zeros(len(latent), dtype=torch.bool),) * 2
+    own, points = at_most(len(known), REFERENCE_ROWS), _unwhitened(sample, latent)
+    limit = nearest(known[own], known, k, (kinds[own], kinds))[0].mean(1).quantile(FAR_QUANTILE)
+    is_far = nearest(points, known, k)[0].mean(1) > limit
+    far = points[is_far]
+    to_others = nearest(far, far[at_most(len(far), MAX_KNOWN)], NEIGHBOURS)[0][:, 1:].mean(1)
+    return is_far, is_far.masked_scatter(is_far, ~(to_others < limit))
 
 
 def is_like_a_stray(sample: Sample, latent: Tensor) -> Tensor:
@@ -46,14 +53,15 @@ def is_like_a_stray(sample: Sample, latent: Tensor) -> Tensor:
     return to_strays < to_rows
 
 
-def isolation(sample: Sample) -> Tensor:
-    """How far each remembered row is from its neighbours, in robust deviations from the usual."""
-    points, keys = _unwhitened(sample, sample.table.latent), sample.table.keys
-    gaps = nearest(points, points, NEIGHBOURS, (keys, keys))[0][:, -1].nan_to_num(posinf=0)
+def isolation(sample: Sample, latent: Tensor, keys: Tensor) -> Tensor:
+    """How far each row is from its neighbours among them, in robust deviations from the usual."""
+    points, some = _unwhitened(sample, latent), at_most(len(latent), MAX_KNOWN)
+    gaps = nearest(points, points[some], NEIGHBOURS, (keys, keys[some]))[0][:, -1]
+    gaps = gaps.nan_to_num(posinf=0)
     # In a table's few dimensions the gaps have a long tail, which a log takes away.
     gaps = gaps if sample.is_embedding() else (gaps + gaps.median() + 1e-9).log()
-    middle, high = gaps.quantile(torch.tensor([0.5, 0.84]))
-    return (gaps - middle) / (high - middle).clamp(min=0.01)
+    middle, high = gaps[some].quantile(torch.tensor([0.5, 0.69]))
+    return (gaps - middle) / (2 * (high - middle)).clamp(min=0.01)
 
 
 def _unwhitened(sample: Sample, latent: Tensor) -> Tensor:

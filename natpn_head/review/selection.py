@@ -7,7 +7,7 @@ from torch import Tensor
 
 from natpn_head.fitting.sample import Sample
 from natpn_head.review.grouping import new_groups
-from natpn_head.review.junk import is_far, is_like_a_stray
+from natpn_head.review.junk import STRAY_DEVIATIONS, far_and_lone, is_like_a_stray, isolation
 from natpn_head.review.space import Space
 from natpn_head.review.traffic import Traffic
 
@@ -26,8 +26,9 @@ def worth_labelling(traffic: Traffic, sample: Sample, n: int) -> Tensor:
     had = [table.keys[table.labelled], *([] if sample.strays is None else [sample.strays.keys])]
     is_had = torch.isin(traffic.keys, torch.cat(had))
     is_open = is_first & ~is_had & traffic.readable
-    far = is_far(sample, latent)
+    far = far_and_lone(sample, latent)[0]
     is_junk = far | is_like_a_stray(sample, latent)
+    is_junk |= isolation(sample, latent, traffic.keys) > STRAY_DEVIATIONS
     probes = _probes(traffic, sample, far & is_open, round(FAR_SHARE * n + 0.2))
     rows = (is_open & ~is_junk).nonzero()[:, 0]
     rows = rows[doubt[rows].argsort(descending=True, stable=True)]

@@ -14,16 +14,15 @@ from natpn_head.fitting.decoder import Design, fit_decoders
 from natpn_head.fitting.folds import FOLDS, Folds, bundles_of, keep_every_class, make_folds
 from natpn_head.fitting.sample import Sample
 from natpn_head.labels import Label, Labels
-from natpn_head.review.junk import isolation
+from natpn_head.review.junk import STRAY_DEVIATIONS, isolation
 from natpn_head.review.label_noise import true_label_chances
 from natpn_head.review.results import Audit, Finding
 from natpn_head.review.space import Space, nearest
 from natpn_head.review.traffic import plain_values
 
 VOTERS, CANDIDATES = 10, 32
-# Where a score reaches a half: robust deviations of a row's isolation and of a number's residual,
-# and the odds against one of several labels.
-STRAY_DEVIATIONS, RESIDUAL_DEVIATIONS, LABEL_ODDS = 4.0, 4.0, 50.0
+# Where a score reaches a half: a number's robust deviations, and the odds against a label of a set.
+RESIDUAL_DEVIATIONS, LABEL_ODDS = 4.0, 50.0
 # Two classes overlap if this share of their rows, and this many, are taken for each other.
 OVERLAP_SHARE, OVERLAP_ROWS = 0.15, 4
 
@@ -38,7 +37,7 @@ def audit_of(sample: Sample, labels: Labels, family: Family, context: Context) -
     else:
         wrong, suggested = _of_others(table.targets, family, family.link(outputs), labels)
     wrong = wrong * is_judged
-    stray = _rising(isolation(sample), STRAY_DEVIATIONS)
+    stray = _rising(isolation(sample, table.latent, table.keys), STRAY_DEVIATIONS)
     # The decoder may be sure of anything about a stray, so that problem goes first.
     problems = torch.where(stray > 0.5, 2, (wrong > 0.5).long())
     scores = torch.maximum(wrong, torch.where(stray > 0.5, stray, 0.0))
