@@ -9,6 +9,8 @@ EARLY_CHANNELS = 64
 # Odd, so that a pattern of period two, as JPEG and upsampling leave, is not sampled in one phase.
 IMAGE_STRIDE, MAP_STRIDE = 5, 3
 TINY = 1e-6
+# In pixels. Blur and noise change how detail is shared among scales, whatever a picture shows.
+DETAIL_STEPS = (1, 2, 4, 8)
 
 
 def thinned(activations: Tensor, channels_first: bool) -> Tensor:
@@ -28,7 +30,27 @@ def of_early_layer(values: Tensor, mask: Tensor | None) -> Tensor:
 def of_input(values: Tensor, mask: Tensor | None) -> Tensor:
     if not values.is_floating_point():
         return _of_tokens(values, mask)
-    return _of_image(values) if values.ndim == 4 and values.shape[1] <= 4 else _of_signal(values)
+    return _of_image(values) if _is_image(values) else _of_signal(values)
+
+
+def of_detail(values: Tensor) -> Tensor | None:
+    """A picture's mean absolute Laplacian at several scales, as logs; None for other inputs."""
+    if not _is_image(values):
+        return None
+    green, (height, width) = values[:, values.shape[1] // 2], values.shape[2:]
+    margin = min(DETAIL_STEPS[-1], (min(height, width) - 1) // 2)
+
+    def moved(down: int, right: int) -> Tensor:
+        rows = slice(margin + down, height - margin + down, IMAGE_STRIDE)
+        return green[:, rows, margin + right : width - margin + right : IMAGE_STRIDE].float()
+
+    steps, middle = [min(step, margin) for step in DETAIL_STEPS], 4 * moved(0, 0)
+    around = [moved(s, 0) + moved(-s, 0) + moved(0, s) + moved(0, -s) - middle for s in steps]
+    return (torch.stack(around, 1).abs().mean((2, 3)) + 1e-4).log()
+
+
+def _is_image(values: Tensor) -> bool:
+    return values.is_floating_point() and values.ndim == 4 and values.shape[1] <= 4
 
 
 def _of_image(images: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from features import MINILM
 from tables import arguments, markdown, publish
 
 import natpn_head as natpn
+from natpn_head.data.rows import statistics_of
 
 QUIET = {"progress": False}
 
@@ -61,7 +62,7 @@ def measure(
     batch = adapter.collate(adapter.encode(queries[:32], False))
 
     def with_signal() -> object:
-        return model._head.shift(adapter.read(batch, False, True).statistics())
+        return model._head.shift(statistics_of(adapter.read(batch, False, True)))
 
     shift = (
         ratio(with_signal, lambda: adapter.read(batch, False, False), 60 if "text" in table else 10)

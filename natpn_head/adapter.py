@@ -143,6 +143,10 @@ class Adapter(nn.Module, ABC):
     def takes_images(self) -> bool:
         return False
 
+    def shifts_matter(self) -> bool:
+        """Whether unusual statistics are a reason to refuse an input, as a camera's fault is."""
+        return True
+
     def output_names(self) -> list[Any]:
         """What a kept classifier's outputs are called; empty to number them."""
         return []

@@ -18,6 +18,7 @@ from natpn_head.fitting.loss import Output, run_head
 from natpn_head.fitting.recipes import RECIPES
 from natpn_head.head import NatPNHead
 from natpn_head.learner import Learner
+from natpn_head.state import FitState
 from natpn_head.verbs.head_alone import head_alone
 from natpn_head.verbs.predict import embed
 
@@ -35,6 +36,8 @@ class NatPNModel(Learner):
         self._adapter = adapter
         self._thaw: Thaw | None = None
         self._is_detached = False
+        # A state and what `head` made of it, since that may take a fit.
+        self._alone: tuple[FitState | None, FitState | None] = (None, None)
         nn.Module.register_state_dict_post_hook(self, _make_savable)
         self.eval()
 
@@ -51,8 +54,8 @@ class NatPNModel(Learner):
     def head(self) -> NatPNHead:
         """The present head alone, for the latents that `embed` gives.
 
-        It shares the decoder's weights with the model, but its verbs leave the model as it is.
-        Its evidence and decisions rest on that latent only.
+        It does without the earlier layers and the shift signal, so its answers differ a little.
+        Its verbs leave the model as it is.
 
         >>> model.head.predict(model.embed(features[:2])).value
         ['low', 'high']
@@ -61,7 +64,9 @@ class NatPNModel(Learner):
         head = NatPNHead(self.task, self.head_config).to(
             scorer.encoder.device, scorer.encoder.dtype
         )
-        head._head = head_alone(scorer, head._encoder())
+        if self._alone[0] is not scorer.state or scorer.is_stale():
+            self._alone = (scorer.state, head_alone(scorer, head._encoder()))
+        head._head = self._alone[1]
         return head
 
     def forward(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from natpn_head.basics.part import Part
 from natpn_head.calibration import Calibration
-from natpn_head.data.rows import Reading, Scores
+from natpn_head.data.rows import Reading, Scores, statistics_of
 from natpn_head.encoding.encoder import Encoder
 from natpn_head.encoding.fingerprint import Watch
 from natpn_head.fitting.memory import Memory
@@ -71,7 +71,7 @@ class FitState(Part):
     def score(self, reading: Reading) -> Scores:
         with torch.autocast(reading.latent.device.type, enabled=False):
             scores = self.network.score(reading)
-            shift = None if self.shift is None else self.shift(reading.statistics())
+            shift = None if self.shift is None else self.shift(statistics_of(reading))
             return replace(scores, shift=shift)
 
     def _weights(self) -> dict[str, Tensor]:

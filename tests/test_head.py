@@ -103,7 +103,7 @@ def test_paper_evidence_integrates_to_its_budget(budget, flow):
     config = HeadConfig.paper(latent_dim=2, flow=flow, flow_layers=2, budget=budget, epochs=3)
     evidence = fit(*blobs(), config=config)._head.network.evidence
     axis = torch.linspace(-12, 12, 401)
-    total = evidence(torch.cartesian_prod(axis, axis)).exp().sum().item() * 0.06**2
+    total = evidence(evidence.views(torch.cartesian_prod(axis, axis))).exp().sum().item() * 0.06**2
     assert total == pytest.approx(math.exp(2 * BUDGETS[budget]), rel=0.02)
 
 

@@ -32,10 +32,10 @@ class Part(nn.Module):
         """A new part with some arguments changed. It shares the others with this one."""
         return type(self)(**self.arguments() | changes)
 
-    def keep(self, **tensors: Tensor) -> None:
+    def keep(self, **tensors: Tensor | None) -> None:
         """Registers tensors as buffers, so that they follow the part to another device."""
         for name, tensor in tensors.items():
-            self.register_buffer(name, tensor.detach())
+            self.register_buffer(name, None if tensor is None else tensor.detach())
 
     def on_cpu(self) -> Self:
         """Itself, or a copy if it lives on another device."""

@@ -7,7 +7,7 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from natpn_head.data.rows import Reading, Scores, mean_over_positions
+from natpn_head.data.rows import STATISTICS, Reading, Scores, mean_over_positions, statistics_of
 from natpn_head.families.base import Family
 
 MAX_DRIFT_ROWS, MAX_PREDICTION_COLUMNS, SKETCH_WIDTH = 2000, 64, 32
@@ -48,12 +48,8 @@ def with_signals(scores: Scores, reading: Reading, sketching: Tensor) -> Scores:
     latent = reading.latent.to(sketching.dtype).nan_to_num(0, 0, 0)
     if reading.mask is not None:
         latent = mean_over_positions(latent, reading.mask)
-    return replace(
-        scores,
-        sketch=latent @ sketching,
-        input_statistics=reading.input_statistics,
-        early_statistics=reading.early_statistics,
-    )
+    statistics = {field: getattr(reading, field) for field in STATISTICS.values()}
+    return replace(scores, sketch=latent @ sketching, **statistics)
 
 
 def signals_of(family: Family, scores: Scores) -> dict[str, Tensor]:
@@ -66,12 +62,8 @@ def signals_of(family: Family, scores: Scores) -> dict[str, Tensor]:
     own = {"evidence": scores.log_evidence[..., None], "predictions": predictions}
     if scores.mask is not None:
         own = {name: mean_over_positions(values, scores.mask) for name, values in own.items()}
-    given = {
-        "latent": scores.sketch,
-        "input": scores.input_statistics,
-        "early layer": scores.early_statistics,
-    }
-    signals = own | {name: values for name, values in given.items() if values is not None}
+    assert scores.sketch is not None
+    signals = own | {"latent": scores.sketch} | statistics_of(scores)
     return {name: values.float().nan_to_num() for name, values in signals.items()}
 
 

@@ -61,7 +61,7 @@ class Calibration(Part):
         super().__init__()
         self.false_alarm, self.max_error, self.guaranteed = false_alarm, max_error, guaranteed
         self.signal_widths, self.sharpening = signal_widths, sharpening
-        self.register_buffer("allowances", allowances)
+        self.keep(allowances=allowances)
         self.keep(evidence=evidence, nonconformity=nonconformity, floors=floors, signals=signals)
 
     @classmethod

@@ -7,6 +7,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+STATISTICS = {
+    "input": "input_statistics",
+    "early layer": "early_statistics",
+    "detail": "detail_statistics",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Rows:
@@ -59,6 +65,13 @@ def mean_over_positions(values: Tensor, mask: Tensor | None) -> Tensor:
     return torch.where(real, values, 0.0).sum(1) / real.sum(1).clamp_min(1)
 
 
+def statistics_of(rows: Rows) -> dict[str, Tensor]:
+    """Those that the rows have, under the names that users see."""
+    return {
+        name: x for name, field in STATISTICS.items() if (x := getattr(rows, field)) is not None
+    }
+
+
 def at_most(rows: int, most: int) -> Tensor:
     """Indices of all rows, or of a fixed random subset, in order."""
     if rows <= most:
@@ -74,7 +87,7 @@ class Reading(Rows):
         latent: (B, D), or (B, *grid, D) per token or pixel.
         logits: A kept classifier's.
         mask: (B, *grid), true at the real positions.
-        input_statistics, early_statistics: Each (B, S), for the shift signal.
+        input_statistics, early_statistics, detail_statistics: Each (B, S), for the shift signal.
         layers: (B, L, W), the pooled outputs of earlier blocks, shallow to deep, padded with zeros.
 
     >>> len(natpn.Reading(latent=torch.zeros(5, 8)))
@@ -87,10 +100,7 @@ class Reading(Rows):
     input_statistics: Tensor | None = None
     early_statistics: Tensor | None = None
     layers: Tensor | None = None
-
-    def statistics(self) -> dict[str, Tensor]:
-        named = {"input": self.input_statistics, "early layer": self.early_statistics}
-        return {name: values for name, values in named.items() if values is not None}
+    detail_statistics: Tensor | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,6 +146,7 @@ class Scores(Rows):
     sketch: Tensor | None = None
     input_statistics: Tensor | None = None
     early_statistics: Tensor | None = None
+    detail_statistics: Tensor | None = None
 
     def reading(self) -> Reading:
         """What the network read of these rows, where that was kept."""

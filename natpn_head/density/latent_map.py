@@ -4,7 +4,7 @@ import contextlib
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 from torch.nn import functional
 
 from natpn_head.basics.limits import MIN_SPREAD
@@ -87,6 +87,19 @@ class LatentMap(Part):
         axes = axes if kept is None else kept @ axes
         whitening = axes / ((1 - shrinkage) * variances + shrinkage * typical).sqrt()
         return cls(scales is None, overall.means[0], (whitening / units[:, None]).T.contiguous())
+
+
+def leading_directions(
+    rows: Tensor, count: int, random: Generator, rounds: int = 4
+) -> tuple[Tensor, Tensor]:
+    """Singular values and directions, by a randomized SVD that leaves the global generator alone."""
+    if count < min(rows.shape):
+        basis = torch.randn(len(rows), count, generator=random)
+        for _ in range(rounds):
+            basis = torch.linalg.qr(rows @ directions(basis.T @ rows).T).Q
+        rows = basis.T @ rows
+    found, singular, _ = torch.linalg.svd(rows.T, full_matrices=False)
+    return singular, found.T
 
 
 def principal_axes(covariance: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ from torch import Generator, Tensor
 from torch.nn import functional
 
 from natpn_head.basics.part import Part
+from natpn_head.density.latent_map import leading_directions
 from natpn_head.density.moments import group_means
 from natpn_head.density.reductions import length, log_sum_exp, plus_squares
 
@@ -76,18 +77,7 @@ class Mixture(Part):
         axes, spreads = z.new_zeros(len(means), rank, z.shape[1]), z.new_zeros(len(means), rank)
         for index, rows in enumerate(assignment.argsort(stable=True).split(counts.tolist())):
             if kept := min(rank, len(rows) - 1):
-                singular, directions = _leading_directions(residuals[rows], kept + 8, random)
+                singular, directions = leading_directions(residuals[rows], kept + 8, random)
                 axes[index, :kept] = directions[:kept]
                 spreads[index, :kept] = singular[:kept].square() / (len(rows) * pooled)
         return cls.of(means, pooled / 2, axes, spreads)
-
-
-def _leading_directions(rows: Tensor, count: int, random: Generator) -> tuple[Tensor, Tensor]:
-    """A randomized SVD. `torch.svd_lowrank` would draw from the global generator."""
-    if count < min(rows.shape):
-        basis = torch.randn(len(rows), count, generator=random)
-        for _ in range(4):
-            basis = torch.linalg.qr(rows @ torch.linalg.qr(rows.T @ basis).Q).Q
-        rows = basis.T @ rows
-    directions, singular, _ = torch.linalg.svd(rows.T, full_matrices=False)
-    return singular, directions.T

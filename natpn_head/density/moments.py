@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -11,6 +12,12 @@ def group_means(values: Tensor, groups: Tensor, count: int) -> Tensor:
     """(count, H); zero for an empty group."""
     sums = values.new_zeros(count, values.shape[1]).index_add_(0, groups, values)
     return sums / groups.bincount(minlength=count).clamp(min=1)[:, None]
+
+
+def tame_deviation(values: Tensor) -> Tensor:
+    """The standard deviation along rows, with the outer 1% pulled in."""
+    low, high = values.quantile(torch.tensor([0.01, 0.99]), dim=0)
+    return values.clamp(low, high).std(0, correction=0)
 
 
 @dataclass(frozen=True)

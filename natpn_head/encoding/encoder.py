@@ -49,6 +49,9 @@ class Encoder(ABC):
         """A text, a picture or None for each of these inputs."""
         return [None] * len(indices)
 
+    def shifts_matter(self) -> bool:
+        return False
+
     def weights(self) -> dict[str, Tensor]:
         """The tensors that the readings depend on."""
         return {}
@@ -119,6 +122,9 @@ class Backbone(Encoder):
         if source.rows is None:
             rows = {index: pair for index, pair in enumerate(source) if index in indices}
         return [self.adapter.display(rows[index][0]) for index in indices]
+
+    def shifts_matter(self) -> bool:
+        return self.adapter.shifts_matter()
 
     def weights(self) -> dict[str, Tensor]:
         return self.adapter.weights()

@@ -9,7 +9,7 @@ from natpn_head.density import Density
 from natpn_head.density.clusters import clusters
 from natpn_head.density.descent import descend
 from natpn_head.density.mixture import Mixture
-from natpn_head.evidence.term import DensityTerm, Training, Views
+from natpn_head.evidence.term import Term, Training, Views
 
 # They set the mixture's size and latency.
 MAX_RANK, MAX_NUMBERS = 32, 2**18
@@ -17,18 +17,36 @@ MAX_RANK, MAX_NUMBERS = 32, 2**18
 MAX_LEARNED_WIDTH, MIN_LEARNED_ROWS, LEARNED_LAYERS, MIN_GAIN = 32, 200, 4, 0.1
 
 
-class LatentDensity(DensityTerm):
+class LatentDensity(Term):
     name = "latent"
     is_in_density = True
+
+    def __init__(self, density: Density) -> None:
+        super().__init__()
+        self.density = density
+
+    def level(self) -> Tensor:
+        # In hundreds of dimensions, a σ that differs by 1% moves log p by several nats.
+        return self.density.base.log_scale()
+
+    def unit(self, held_out: Tensor) -> Tensor:
+        # A log density that varies less is flat, and its noise is not to be magnified.
+        return super().unit(held_out).clamp(min=0.5)
 
     def forward(self, views: Views) -> Tensor:
         return self.density.forward(views.whitened)
 
     @classmethod
-    def fit(cls, training: Training) -> Self:
-        w, groups, random = training.views.whitened, training.classes, training.random
+    def fit(cls, training: Training) -> Self | None:
+        if training.latent_map is None:
+            return None
+        w, groups, random = (
+            training.latent_map(training.rows.latent),
+            training.classes,
+            training.random,
+        )
         if groups is None:
-            groups = torch.zeros(len(w)).long() if training.latent_map.unit else clusters(w, random)
+            groups = torch.zeros(len(w)).long() if training.is_embedding else clusters(w, random)
         rank = min(MAX_RANK, MAX_NUMBERS // (len(groups.unique()) * w.shape[1]))
         return cls(_with_layers(Density(Mixture.fit(w, groups, rank, random)), w, training))
 

@@ -15,10 +15,7 @@ QUANTILE = 0.002
 
 
 class Length(Term):
-    """Flat over the training rows' range, with Gaussian tails. `extent` is (low, high, deviation).
-
-    It is zero for nearly all familiar rows, so it has no share, and is added as it is.
-    """
+    """Flat over the training rows' range, with Gaussian tails. `extent` is (low, high, deviation)."""
 
     name = "length"
     share = 0.0
@@ -36,9 +33,9 @@ class Length(Term):
 
     @classmethod
     def fit(cls, training: Training) -> Self | None:
-        if not training.latent_map.unit:
+        if not training.is_embedding:
             return None
-        lengths = _log_length(training.views.latent)
+        lengths = _log_length(training.rows.latent)
         low, middle, high = lengths.quantile(torch.tensor([QUANTILE, 0.5, 1 - QUANTILE]))
         deviation = (lengths - middle).abs().mean() * math.sqrt(math.pi / 2)
         deviation = deviation.clamp(*DEVIATION_BOUNDS)

@@ -1,4 +1,4 @@
-"""The logsumexp of the classes' logits, also known as the energy score."""
+"""The logsumexp of a kept classifier's logits, also known as the energy score."""
 
 from typing import Self
 
@@ -13,8 +13,7 @@ from natpn_head.evidence.term import Term, Training, Views
 class Logits(Term):
     """Bounded above, because logits grow without limit away from the data.
 
-    `probe` is a private copy of the decoder, which users' training leaves alone. Without one, the
-    logits are a kept classifier's.
+    Heads of format 1 take them from `probe`, a private copy of the decoder.
     """
 
     name = "logits"
@@ -33,7 +32,10 @@ class Logits(Term):
     @classmethod
     def fit(cls, training: Training) -> Self | None:
         unbounded = torch.tensor(torch.finfo(torch.float32).max)
-        return cls(training.probe, unbounded) if training.has_class_logits else None
+        # Where its classes have rows enough to vote, the votes say more.
+        is_useful = training.has_class_logits and training.typical_votes is None
+        return cls(None, unbounded) if is_useful else None
 
-    def settle(self, held_out: Tensor) -> None:
+    def settle(self, held_out: Tensor) -> Tensor:
         self.ceiling = held_out.max()
+        return held_out

@@ -5,34 +5,29 @@ import math
 import torch
 from torch import Tensor
 
+from natpn_head.density.moments import tame_deviation
 from natpn_head.evidence.weighted_sum import Evidence
 
-# The median row gets this many times the prior's evidence; the low quantile gets just as much.
-MEDIAN_EVIDENCE, LOW_QUANTILE = 1000.0, 0.002
-# Where that quantile of a normal score lies, in deviations. It stands in when rows are too few.
-NORMAL_REACH = 2.9
-# A log density that varies less is flat, and its noise is not to be magnified.
-MIN_DEVIATION = 0.5
+# A typical input has this many times the prior's evidence after 1,000 training rows. The factor
+# grows with the root of their number, and is never under the least.
+TYPICAL_EVIDENCE, LEAST_TYPICAL = 150.0, 8.0
+# The prior has as much evidence as an input this many deviations under the typical one, or as the
+# held-out rows at this quantile, whichever is less.
+REACH, LOW_QUANTILE = 3.3, 0.01
 
 
-def weighed(evidence: Evidence, held_out: Tensor, shares: dict[str, float]) -> Evidence:
-    """With the weights and the offset at which the terms' (rows, T) scores give log(n/n₀)."""
-    for term, column in zip(evidence.terms, held_out.T, strict=True):
-        term.settle(column)
+def weighed(
+    evidence: Evidence, held_out: Tensor, shares: dict[str, float], rows: int
+) -> tuple[Evidence, Tensor]:
+    """With the weights and offset that give log(n/n₀); and the terms' held-out (N, T) scores then."""
+    columns = [term.settle(x) for term, x in zip(evidence.terms, held_out.T, strict=True)]
+    units = torch.stack([term.unit(x) for term, x in zip(evidence.terms, columns, strict=True)])
     weights = torch.tensor([shares.get(term.name, term.share) for term in evidence.terms])
-    weights = weights / weights.sum() / _deviation(held_out).clamp(min=MIN_DEVIATION)
+    weights, held_out = weights / weights.sum() / units, torch.stack(columns, 1)
     scores = held_out @ weights
     median, low = scores.quantile(torch.tensor([0.5, LOW_QUANTILE]))
-    reach = (median - low).clamp(min=1.0)
-    if len(scores) * LOW_QUANTILE < 1:
-        reach = torch.maximum(reach, NORMAL_REACH * _deviation(scores))
-    slope = math.log(MEDIAN_EVIDENCE) / reach
-    is_added_whole = torch.tensor([not term.share for term in evidence.terms])
-    weights = torch.where(is_added_whole, 1.0, slope * weights)
-    return evidence.replace(weights=weights, offset=math.log(MEDIAN_EVIDENCE) - slope * median)
-
-
-def _deviation(values: Tensor) -> Tensor:
-    """The standard deviation along rows, with the outer 1% pulled in."""
-    low, high = values.quantile(torch.tensor([0.01, 0.99]), dim=0)
-    return values.clamp(low, high).std(0, correction=0)
+    reach = torch.maximum(median - low, REACH * tame_deviation(scores)).clamp(min=1.0)
+    typical = math.log(max(TYPICAL_EVIDENCE * math.sqrt(rows / 1000), LEAST_TYPICAL))
+    is_penalty = torch.tensor([not term.share for term in evidence.terms])
+    weights = torch.where(is_penalty, 1.0, typical / reach * weights)
+    return evidence.replace(weights=weights, offset=typical * (1 - median / reach)), held_out

@@ -2,68 +2,72 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Generator, Tensor
 
 from natpn_head.basics.part import Part
 from natpn_head.basics.settings import Settings
-from natpn_head.density import Density
-from natpn_head.density.affine import Affine
+from natpn_head.data.rows import Reading
+from natpn_head.density.bank import Bank, side_by_side, stacked_views
 from natpn_head.density.latent_map import LatentMap
-from natpn_head.density.moments import Moments
+from natpn_head.density.moments import tame_deviation
 
 
 class Views(NamedTuple):
-    """Some rows, in the coordinates that terms share. Each is (..., width)."""
+    """Some rows, in the coordinates that terms share."""
 
     latent: Tensor
-    # An embedding's centred unit vector, or else the same as `whitened`.
-    plain: Tensor
-    whitened: Tensor
     # A kept classifier's.
     logits: Tensor | None
-
-    @classmethod
-    def of(cls, latent_map: LatentMap | None, latent: Tensor, logits: Tensor | None) -> "Views":
-        if latent_map is None:
-            return cls(latent, latent, latent, logits)
-        centred = latent_map.centred(latent)
-        whitened = latent_map.whitened(centred)
-        return cls(latent, centred if latent_map.unit else whitened, whitened, logits)
+    # Their `Nearness` to the bank's centres, if there is a bank.
+    near: Any
+    # The latent after the evidence's latent map, and before its whitening, if there is a map.
+    whitened: Tensor
+    plain: Tensor
 
 
 @dataclass(frozen=True)
 class Training:
-    """The rows of one fold, to fit terms on."""
+    """The rows of one fold, or all rows, to fit terms on."""
 
-    views: Views
-    latent_map: LatentMap
-    # Of the latents (an embedding's unit vectors) by class, with the rows that were not sampled.
-    moments: Moments
+    rows: Reading
+    is_embedding: bool
     # (N,) each row's class; None without classes, or where most rows are nearly alone in theirs.
     classes: Tensor | None
-    # The linear decoder of these rows, where it gives one logit per class.
-    probe: Affine | None
     has_class_logits: bool
+    strays: Reading | None
+    # None under a certainty budget, which needs one normalized density.
+    bank: Bank | None
+    # (V,) how much each of its views counts, and (C,) the held-out vote of a class for its own rows.
+    view_shares: Tensor
+    typical_votes: Tensor | None
+    # None where no density over the latent is wanted.
+    latent_map: LatentMap | None
     # (N,) mask of the rows to stop gradient training on.
     validation: Tensor
     settings: Settings
     random: Generator
 
+    def joined(self, rows: Reading) -> Tensor:
+        """Their whitened views, side by side."""
+        assert self.bank is not None
+        return side_by_side(self.bank.whitener(stacked_views(rows.latent, rows.layers)))
+
 
 class Term(Part, ABC):
     """A score of an input, which is higher for more familiar ones."""
 
-    # Its weight in units of its deviation, where fitting/shares.py does not list it.
+    # Its weight in units of `unit`, where fitting/shares.py does not list it. A term without a
+    # share is a penalty that is zero for most familiar inputs, and is added as it is.
     share: ClassVar[float] = 0.2
     # Whether it is part of the latent's normalized density, to which a certainty budget applies.
     is_in_density: ClassVar[bool] = False
 
     @classmethod
-    @abstractmethod
     def fit(cls, training: Training) -> Self | None:
         """None where the term does not apply to such rows."""
+        return None
 
     @abstractmethod
     def forward(self, views: Views) -> Tensor:
@@ -73,17 +77,10 @@ class Term(Part, ABC):
         """A constant in the scores that differs by chance between folds, and is evened out."""
         return 0.0
 
-    def settle(self, held_out: Tensor) -> None:
-        """Called once, with the scores of rows that the term was not fitted on."""
+    def settle(self, held_out: Tensor) -> Tensor:
+        """Sees the scores of rows that it was not fitted on, and returns what they now would be."""
+        return held_out
 
-
-class DensityTerm(Term, ABC):
-    """The log of a density over one view."""
-
-    def __init__(self, density: Density) -> None:
-        super().__init__()
-        self.density = density
-
-    def level(self) -> Tensor:
-        # In hundreds of dimensions, a σ that differs by 1% moves log p by several nats.
-        return self.density.base.log_scale()
+    def unit(self, held_out: Tensor) -> Tensor:
+        """The difference of scores that its share is a weight for."""
+        return tame_deviation(held_out).clamp(min=1e-3)

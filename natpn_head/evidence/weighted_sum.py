@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from natpn_head.basics.part import Part
+from natpn_head.density.bank import Bank
 from natpn_head.density.latent_map import LatentMap
 from natpn_head.evidence.term import Term, Views
 
@@ -19,18 +20,32 @@ class Evidence(Part):
     offset: Tensor
 
     def __init__(
-        self, terms: Iterable[Term], latent_map: LatentMap | None, weights: Tensor, offset: Tensor
+        self,
+        terms: Iterable[Term],
+        latent_map: LatentMap | None,
+        weights: Tensor,
+        offset: Tensor,
+        bank: Bank | None = None,
     ) -> None:
         super().__init__()
         self.terms: Any = nn.ModuleList(terms)
-        self.latent_map = latent_map
+        self.latent_map, self.bank = latent_map, bank
         self.keep(weights=weights, offset=offset)
 
-    def forward(self, latent: Tensor, logits: Tensor | None = None) -> Tensor:
-        """(..., D) to (...)."""
-        return self.scores(latent, logits) @ self.weights + self.offset
+    def forward(self, views: Views) -> Tensor:
+        """The (...) log evidence."""
+        return self.scores(views) @ self.weights + self.offset
 
-    def scores(self, latent: Tensor, logits: Tensor | None = None) -> Tensor:
+    def scores(self, views: Views) -> Tensor:
         """(..., T), one column per term."""
-        views = Views.of(self.latent_map, latent, logits)
         return torch.stack([term.forward(views) for term in self.terms], -1)
+
+    def views(
+        self, latent: Tensor, logits: Tensor | None = None, layers: Tensor | None = None
+    ) -> Views:
+        near = None if self.bank is None else self.bank.forward(latent, layers)
+        if self.latent_map is None:
+            return Views(latent, logits, near, latent, latent)
+        centred = self.latent_map.centred(latent)
+        whitened = self.latent_map.whitened(centred)
+        return Views(latent, logits, near, whitened, centred if self.latent_map.unit else whitened)

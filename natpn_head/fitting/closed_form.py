@@ -1,13 +1,14 @@
-"""The default recipe: convex decoders and closed-form densities, cross-fitted."""
+"""The default recipe: convex decoders and closed-form evidence, cross-fitted."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from natpn_head.families import Family
-from natpn_head.fitting.cross_fitting import cross_fit_evidence
-from natpn_head.fitting.decoder import Design, fit_decoders
+from natpn_head.fitting.cross_fitting import cross_fit
+from natpn_head.fitting.decoder import Design, fit_decoders, tempered_loss
 from natpn_head.fitting.folds import Folds, make_folds
 from natpn_head.fitting.recipe import Candidate, Recipe
 from natpn_head.fitting.spread import fit_lift_and_spread, fit_spread
@@ -15,46 +16,79 @@ from natpn_head.network import PosteriorNetwork
 
 # A fitted head is sure of its own rows. At this temperature all of them still give a gradient.
 SOFTENING = 4.0
+# The votes' shares in the logits that held-out rows choose among; the linear decoder has the rest.
+VOTE_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
+# Votes lie between 0 and 1, so the search for their temperature starts from this factor.
+VOTE_SCALE = 4.0
 
 
+@dataclass(frozen=True)
 class ClosedForm(Recipe):
+    uses_votes: bool = True
+
     def folds(self) -> Folds:
         return make_folds(self.sample, self.labels.per_position, self.context.random)
 
     def candidates(self, families: list[Family], folds: Folds) -> list[Candidate]:
-        sample, table, scored = self.sample, self.sample.table, folds.scored
-        design = Design(sample)
+        sample, design = self.sample, Design(self.sample)
         fitted = [fit_decoders(f, design, sample, folds, self.context.random) for f in families]
         del design
-        evidence, log_evidence = cross_fit_evidence(sample, folds, fitted[0], self.context)
-        labelled, candidates = (table.labelled & folds.held)[scored], []
+        crossed, candidates = cross_fit(sample, folds, self.context), []
         for family, decoders in zip(families, fitted, strict=True):
-            outputs, log_loss, level = decoders.outputs[scored], 0.0, 0.0
-            rows = (outputs[labelled], table.targets[scored][labelled])
-            if self.context.settings.budget == "calibrated":
-                if labelled.any():
-                    level, log_loss = fit_lift_and_spread(family, *rows, log_evidence[labelled])
-                level += float(family.log_prior_evidence)
-            elif labelled.any():
-                relative = log_evidence[labelled] - family.log_prior_evidence
-                log_loss = fit_spread(family, *rows, relative)
-            own = evidence.replace(offset=evidence.offset + level)
-            network = PosteriorNetwork(table.latent.shape[1], family, None, decoders.final, own)
-            candidates.append(Candidate(network, outputs, log_evidence + level, log_loss))
+            decoder, outputs, weight = decoders.final, decoders.outputs[folds.scored], 0.0
+            if self.uses_votes and crossed.votes is not None and decoder is not None:
+                rest, weight = _blend(family, outputs, crossed.votes, sample.strata[folds.scored])
+                decoder = decoder.replace(weight=rest * decoder.weight, bias=rest * decoder.bias)
+                outputs = rest * outputs + weight * crossed.votes
+            width = sample.table.latent.shape[1]
+            network = PosteriorNetwork(width, family, None, decoder, crossed.evidence, weight)
+            candidates.append(self._levelled(network, outputs, crossed.log_evidence, folds))
         return candidates
 
     def around(self, trained: PosteriorNetwork, folds: Folds) -> Candidate:
-        spread = trained.family.log_spread
-        (candidate,) = self.candidates([trained.family], folds)
-        trained.family.log_spread, trained.evidence = spread, candidate.network.evidence
-        rows = self.sample.table.take(folds.scored)
-        outputs = trained.decode(rows.latent, rows.logits).detach()
-        return replace(candidate, network=trained, outputs=outputs)
+        with torch.no_grad():
+            outputs = trained.outputs(self.sample.table.take(folds.scored))[0]
+        crossed, spread = cross_fit(self.sample, folds, self.context), trained.family.log_spread
+        # The votes are part of the decoder, so they stay with the bank that gave them.
+        network = trained.replace(evidence=crossed.evidence, voter=trained.voting_bank())
+        candidate = self._levelled(network, outputs, crossed.log_evidence, folds)
+        trained.family.log_spread = spread
+        return candidate
 
     def start_joint(self, parts: Tensor) -> PosteriorNetwork:
         """A head that already fits the frozen latents, so that early gradients do not wreck them."""
-        frozen = replace(self, sample=self.trained_on(parts))
+        frozen = replace(self, sample=self.trained_on(parts), uses_votes=False)
         network = frozen.best(frozen.folds()).network
         if network.family.tempered and self.sample.table.logits is None:
             network.family.log_spread += math.log(SOFTENING)
         return network
+
+    def _levelled(
+        self, network: PosteriorNetwork, outputs: Tensor, log_evidence: Tensor, folds: Folds
+    ) -> Candidate:
+        """Fits the family's spread, and the level of the evidence against the prior's."""
+        family, table, log_loss, level = network.family, self.sample.table, 0.0, 0.0
+        labelled = (table.labelled & folds.held)[folds.scored]
+        rows = (outputs[labelled], table.targets[folds.scored][labelled])
+        if self.context.settings.budget == "calibrated":
+            level, log_loss = fit_lift_and_spread(family, *rows, log_evidence[labelled])
+            level += float(family.log_prior_evidence)
+        elif labelled.any():
+            log_loss = fit_spread(family, *rows, log_evidence[labelled] - family.log_prior_evidence)
+        evidence = network.evidence.replace(offset=network.evidence.offset + level)
+        return Candidate(
+            network.replace(evidence=evidence), outputs, log_evidence + level, log_loss
+        )
+
+
+def _blend(family: Family, logits: Tensor, votes: Tensor, targets: Tensor) -> tuple[float, float]:
+    """The factors on held-out linear logits and on votes, under which the labels are likeliest."""
+    scale = VOTE_SCALE * tempered_loss(family, VOTE_SCALE * votes, targets)[1]
+
+    def loss(share: float) -> float:
+        found = tempered_loss(family, (1 - share) * logits + share * scale * votes, targets)[0]
+        # Worth about a row: few rows cannot tell, and then the two together are safest.
+        return found + 4 * (share - 0.5) ** 2 / len(targets)
+
+    share = min(VOTE_SHARES, key=loss)
+    return 1 - share, share * scale

@@ -1,7 +1,7 @@
 """One pass over the inputs, into a bounded sample."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
@@ -80,6 +80,8 @@ def _table(job: Job, batch: Batch, values: Tensor, wanted: Tensor) -> Table:
     reading = batch.reading.map(
         lambda x: x.to("cpu", torch.float32 if x.is_floating_point() else None)
     )
+    if reading.layers is not None:  # which halves the memory, and moves no score that matters
+        reading = replace(reading, layers=reading.layers.bfloat16())
     chosen = wanted.nonzero()
     if reading.mask is not None:
         per_input = chosen.split(wanted.flatten(1).sum(1).tolist())
@@ -87,11 +89,9 @@ def _table(job: Job, batch: Batch, values: Tensor, wanted: Tensor) -> Table:
     where, places = chosen.unbind(1), chosen[:, 0]
     owners = torch.tensor(batch.indices)[places]
     assert batch.keys is not None
+    # Only readings of whole inputs have layers and statistics, and there `where` is the row.
     return Table(
-        latent=reading.latent[where],
-        logits=None if reading.logits is None else reading.logits[where],
-        input_statistics=reading.input_statistics,
-        early_statistics=reading.early_statistics,
+        **replace(reading, mask=None).take(where).tensors(),
         targets=values[where],
         labelled=torch.full_like(places, job.has_labels, dtype=torch.bool),
         pinned=torch.zeros_like(places, dtype=torch.bool),
@@ -106,8 +106,11 @@ def _check(table: Table, earlier: Sample | None) -> None:
     limits.check_width(width)
     if earlier is not None:
         limits.check_same_width(width, earlier.table.latent.shape[1])
-    for values in (table.latent, table.logits):
-        if values is not None and (bad := ~(values.norm(dim=1) < limits.MAX_FEATURE)).any():
+    for values in (table.latent, table.logits, table.layers):
+        if (
+            values is not None
+            and (bad := ~(values.flatten(1).norm(dim=1) < limits.MAX_FEATURE)).any()
+        ):
             rows = table.owners[bad].unique().tolist()
             raise ValueError(
                 f"The features of row{'s' * (len(rows) > 1)} {listed(rows)} are NaN, infinite or "

@@ -28,7 +28,6 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 @dataclass(frozen=True)
 class Decoders:
     final: Affine | None
-    per_fold: list[Affine]
     # (N, outputs): for a held-out row, from the fold that did not see it.
     outputs: Tensor
 
@@ -62,15 +61,14 @@ def fit_decoders(
     if table.logits is not None:
         outputs, stages = family.adopt(table.logits), stages[1:]
     if not stages:
-        return Decoders(None, [], outputs)
+        return Decoders(None, outputs)
     weights = sample.row_weights() * table.labelled
     blocks = []
     for width in stages:
         block = _fit_stage(family, design, table.targets, outputs, weights, folds, width, random)
         outputs = torch.cat([outputs, folds.pick(_predict(design.rotated, block[1:]))], 1)
         blocks.append(block)
-    final, *per_fold = map(design.affine, torch.cat(blocks, -1))
-    return Decoders(final, per_fold, outputs)
+    return Decoders(design.affine(torch.cat(blocks, -1)[0]), outputs)
 
 
 def tempered_loss(family: Family, logits: Tensor, targets: Tensor) -> tuple[float, float]:

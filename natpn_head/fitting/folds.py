@@ -41,6 +41,10 @@ class Folds:
             return torch.ones_like(self.held)
         return self.held if self.fair is None else self.held & self.fair
 
+    def scored_by(self, fold: int) -> Tensor:
+        """The indices of those of them that this fold's fit scores."""
+        return (self.scored & ((self.assignment == fold) | (not self.count))).nonzero()[:, 0]
+
     def beside(self, fold: int) -> Tensor:
         """Another fold's rows, to validate on while `fold` stays unseen."""
         return (self.assignment == (fold - 1 if fold else 1)) & (self.count > 0)

@@ -9,11 +9,13 @@ from torch import Tensor
 
 from natpn_head.calibration import Calibration, sharpened
 from natpn_head.data.rows import Reading
-from natpn_head.evidence.scale import MEDIAN_EVIDENCE
 from natpn_head.families import Family
 from natpn_head.labels import Labels
 from natpn_head.labels.base import IGNORE, VOID_PIXEL
 from natpn_head.network import PosteriorNetwork
+
+# While the latent is trained, the loss counts at least this many times the prior's evidence.
+TRAINING_EVIDENCE = 1000.0
 
 
 class Output(dict[str, Tensor]):
@@ -61,7 +63,7 @@ def run_head(
 
 def held_up(family: Family, log_evidence: Tensor) -> Tensor:
     """A stale density would starve the loss of evidence, and drag latents back to where they were."""
-    floor: Any = family.log_prior_evidence + math.log(MEDIAN_EVIDENCE)
+    floor: Any = family.log_prior_evidence + math.log(TRAINING_EVIDENCE)
     return log_evidence.detach().clamp(min=floor)
 
 

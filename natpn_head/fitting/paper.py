@@ -69,12 +69,12 @@ class Paper(Recipe):
         self._tune_flow(trained, folds, settings.epochs or ROUNDS)
         rows = self.sample.table.take(folds.scored)
         with torch.no_grad():
-            z = trained.encode(rows.latent)
-            outputs = trained.decode(z, rows.logits)
+            outputs, views = trained.outputs(rows)
             if settings.budget == "calibrated":
-                trained.evidence = weighed(trained.evidence, trained.evidence.scores(z), {})
+                scores, count = trained.evidence.scores(views), int(self.sample.totals().sum())
+                trained.evidence = weighed(trained.evidence, scores, {}, count)[0]
                 trained.evidence.offset += family.log_prior_evidence
-            log_evidence = trained.evidence(z)
+            log_evidence = trained.evidence(views)
         if refits_spread and rows.labelled.any():
             fit_spread(family, outputs, rows.targets, log_evidence - family.log_prior_evidence)
         log_loss = family.log_loss(family.link(outputs), log_evidence, rows.targets).mean()
@@ -115,7 +115,9 @@ class Paper(Recipe):
         z, evidence = network.encode(self.sample.table.latent).detach(), network.evidence
         per_dimension = BUDGETS.get(self.context.settings.budget, BUDGETS[PRESET.budget])
         evidence.weights, evidence.offset = torch.ones(1), torch.tensor(per_dimension * z.shape[1])
-        self._descend(evidence, lambda rows: -evidence(z[rows]), folds, rounds, FLOW_SPEED_UP)
+        self._descend(
+            evidence, lambda rows: -evidence(evidence.views(z[rows])), folds, rounds, FLOW_SPEED_UP
+        )
 
     def _descend(
         self,

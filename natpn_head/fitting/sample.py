@@ -53,10 +53,7 @@ class Sample:
         most, strata = capacity(most_rows_and_bytes, self.table, self.classes), self.strata
         if len(strata) <= most:
             return self, torch.ones_like(strata, dtype=torch.bool)
-        counts = strata.bincount()
-        order = (strata + priorities).argsort(stable=True)
-        ranks = torch.empty_like(strata)
-        ranks[order] = torch.arange(len(order)) - (counts.cumsum(0) - counts)[strata[order]]
+        ranks = ranks_within(strata, priorities)
         kept = ranks < (ranks.bincount().cumsum(0) <= most).sum()
         unit, leaving = self.is_embedding(), self.table.latent[~kept]
         points = directions(leaving) if unit else leaving
@@ -144,6 +141,14 @@ class Sampler:
         return sample
 
 
+def ranks_within(strata: Tensor, priorities: Tensor) -> Tensor:
+    """Each row's place in its stratum, by rising priority, which is between 0 and 1."""
+    counts, order = strata.bincount(), (strata + priorities).argsort(stable=True)
+    ranks = torch.empty_like(strata)
+    ranks[order] = torch.arange(len(order)) - (counts.cumsum(0) - counts)[strata[order]]
+    return ranks
+
+
 def merged(samples: list[Sample]) -> Sample:
     together = Sampler(samples[0].classes)
     for sample in samples:
@@ -153,8 +158,9 @@ def merged(samples: list[Sample]) -> Sample:
 
 def capacity(most_rows_and_bytes: tuple[int, int], table: Table, classes: int) -> int:
     rows, size = most_rows_and_bytes
-    width = table.latent.shape[1] + (0 if table.logits is None else table.logits.shape[1])
-    return max(min(rows, size // (4 * width)), MIN_ROWS_PER_CLASS * classes)
+    read = [x for x in (table.latent, table.logits, table.layers) if x is not None]
+    row_bytes = sum(x.shape[1:].numel() * x.element_size() for x in read)
+    return max(min(rows, size // row_bytes), MIN_ROWS_PER_CLASS * classes)
 
 
 def priorities_of(table: Table) -> Tensor:

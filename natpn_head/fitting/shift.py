@@ -3,7 +3,7 @@
 import torch
 from torch import Generator, Tensor
 
-from natpn_head.data.rows import Table
+from natpn_head.data.rows import Table, statistics_of
 from natpn_head.density import Density
 from natpn_head.density.clusters import clusters
 from natpn_head.density.latent_map import LatentMap, column_scales
@@ -23,7 +23,7 @@ def fit_shift(
     table: Table, folds: Folds, random: Generator
 ) -> tuple[ShiftSignal | None, Tensor | None]:
     """The first fold's signal, and the scores of the rows that `Folds.scored` marks."""
-    statistics = {name: values.nan_to_num(0, 0, 0) for name, values in table.statistics().items()}
+    statistics = {name: values.nan_to_num(0, 0, 0) for name, values in statistics_of(table).items()}
     if not statistics or not folds.count:
         return None, None
     signals = [

@@ -11,14 +11,19 @@ from natpn_head.fitting.decoder import smoothed_mean
 COARSE_STEP, MAX_STEPS = 1.0, 24
 # Where targets are nearly free of noise, even a 0.1% share of the prior spoils predictions.
 # Evidence is then raised by a factor, if that gains this many nats on held-out rows.
-LIFTS, MIN_LIFT_GAIN = (30.0, 1000.0, 30_000.0), 0.05
+LIFTS, MIN_LIFT_GAIN = (200.0, 6000.0, 200_000.0), 0.05
+# The prior blurs a number more than it does a class, so numbers always get this much.
+LEAST_LIFT = 7.0
 
 
 def fit_lift_and_spread(
     family: Family, outputs: Tensor, targets: Tensor, relative_evidence: Tensor
 ) -> tuple[float, float]:
     """Fits the spread; returns the log of the lift, and the held-out log loss."""
-    best = (0.0, fit_spread(family, outputs, targets, relative_evidence))
+    least = 0.0 if family.tempered else math.log(LEAST_LIFT)
+    if not len(targets):
+        return least, 0.0
+    best = (least, fit_spread(family, outputs, targets, relative_evidence + least))
     for lift in () if family.tempered else map(math.log, LIFTS):
         before = family.log_spread
         loss = fit_spread(family, outputs, targets, relative_evidence + lift)

@@ -25,7 +25,8 @@ def with_strays(sample: Sample, encoder: Encoder, source: Source | None, run: Pa
         reading = batch.reading.map(lambda tensor: tensor.to("cpu", torch.float32))
         limits.check_same_width(reading.latent.shape[-1], sample.table.latent.shape[1])
         # Unreadable inputs are refused anyway.
-        readable = reading.latent.norm(dim=1) < limits.MAX_FEATURE
+        lengths = torch.stack([x.flatten(1).norm(dim=1) for x in reading.tensors().values()])
+        readable = (lengths < limits.MAX_FEATURE).all(0)
         parts.append(Strays(**reading.tensors(), keys=batch.keys).take(readable))
     if not sum(map(len, parts)):
         return sample

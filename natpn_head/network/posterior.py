@@ -1,7 +1,5 @@
 """The Natural Posterior Network itself: from a latent to χ(x) and log n(x)."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -10,8 +8,9 @@ from natpn_head.basics.limits import MAX_FEATURE
 from natpn_head.basics.part import Part
 from natpn_head.data.rows import Reading, Scores
 from natpn_head.density.affine import Affine
+from natpn_head.density.bank import Bank
 from natpn_head.density.reductions import length
-from natpn_head.evidence import Evidence
+from natpn_head.evidence import Evidence, Views
 from natpn_head.families import Family
 
 # The log evidence of a row that cannot be read: finite, so that it sorts and is valid JSON.
@@ -19,7 +18,11 @@ NO_EVIDENCE = -1e30
 
 
 class PosteriorNetwork(Part):
-    """A kept classifier's `logits` stand in for the decoder's first block of outputs."""
+    """A linear decoder, to whose outputs a bank's votes are added with `vote_weight`.
+
+    That bank is `voter`, or else the evidence's own. A kept classifier's logits stand in for the
+    decoder's first block of outputs.
+    """
 
     name = "network"
 
@@ -30,20 +33,38 @@ class PosteriorNetwork(Part):
         bottleneck: Affine | None,
         decoder: Affine | None,
         evidence: Evidence,
+        vote_weight: float = 0.0,
+        voter: Bank | None = None,
     ) -> None:
         super().__init__()
         self.width, self.family = width, family
         self.bottleneck, self.decoder, self.evidence = bottleneck, decoder, evidence
+        self.vote_weight, self.voter = vote_weight, voter
 
     def forward(self, reading: Reading) -> tuple[Tensor, Tensor]:
         """The family's estimate, and the (...) log evidence."""
-        latent, logits, usable = self._readable(reading.latent, reading.logits)
-        z = self.encode(latent)
-        estimate = self.family.link(self.decode(z, logits))
-        log_evidence = self.evidence.forward(z, logits)
-        return estimate, torch.where(
-            usable & (log_evidence > NO_EVIDENCE), log_evidence, NO_EVIDENCE
-        )
+        reading, usable = self._readable(reading)
+        outputs, views = self.outputs(reading)
+        log_evidence = self.evidence.forward(views)
+        usable = usable & (log_evidence > NO_EVIDENCE)
+        return self.family.link(outputs), torch.where(usable, log_evidence, NO_EVIDENCE)
+
+    def outputs(self, reading: Reading) -> tuple[Tensor, Views]:
+        """The decoder's, and the views that they share with the evidence."""
+        z = self.encode(reading.latent)
+        outputs = self.decode(z, reading.logits)
+        views = self.evidence.views(z, reading.logits, reading.layers)
+        if self.vote_weight:
+            near = views.near if self.voter is None else self.voter.forward(z, reading.layers)
+            assert near.votes is not None
+            outputs = torch.add(outputs, near.votes, alpha=self.vote_weight)
+        return outputs, views
+
+    def voting_bank(self) -> Bank | None:
+        return (self.voter or self.evidence.bank) if self.vote_weight else None
+
+    def reads_layers(self) -> bool:
+        return any(bank and len(bank.centres) > 1 for bank in (self.voter, self.evidence.bank))
 
     def score(self, reading: Reading) -> Scores:
         return self.scores_of(*self.forward(reading), reading)
@@ -72,16 +93,23 @@ class PosteriorNetwork(Part):
         like, decoded = self.evidence.offset, 0 if self.decoder is None else len(self.decoder.bias)
         kept = sum(self.family.stages) - decoded
         logits = like.new_zeros(*rows, kept) if kept else None
-        return Reading(latent=like.new_zeros(*rows, self.width), logits=logits)
+        layers = None
+        if self.reads_layers() and self.evidence.bank is not None:
+            views, _, width = self.evidence.bank.centres.shape
+            layers = like.new_zeros(*rows, views - 1, width)
+        return Reading(latent=like.new_zeros(*rows, self.width), logits=logits, layers=layers)
 
-    def _readable(self, latent: Tensor, logits: Tensor | None) -> tuple[Tensor, Any, Tensor]:
+    def _readable(self, reading: Reading) -> tuple[Reading, Tensor]:
         """In the head's dtype, with zeros for rows of NaN or infinity, and a mask of the others."""
-        limits.check_same_width(latent.shape[-1], self.width)
+        limits.check_same_width(reading.latent.shape[-1], self.width)
         dtype = self.evidence.offset.dtype
-        latent = latent.to(dtype)
+        latent, logits, layers = reading.latent.to(dtype), reading.logits, reading.layers
         usable = length(latent, keepdim=True) < MAX_FEATURE
         if logits is not None:
-            logits = logits.to(dtype)
-            usable = usable & (length(logits, keepdim=True) < MAX_FEATURE)
-            logits = torch.where(usable, logits, 0.0)
-        return torch.where(usable, latent, 0.0), logits, usable[..., 0]
+            usable = usable & (length(logits.to(dtype), keepdim=True) < MAX_FEATURE)
+        if layers is not None:
+            usable = usable & (length(layers.to(dtype).flatten(1), keepdim=True) < MAX_FEATURE)
+            layers = torch.where(usable[..., None], layers.to(dtype), 0.0)
+        logits = None if logits is None else torch.where(usable, logits.to(dtype), 0.0)
+        latent = torch.where(usable, latent, 0.0)
+        return Reading(latent=latent, logits=logits, layers=layers), usable[..., 0]

@@ -144,6 +144,8 @@ def state_of(
 
     It keeps what `calibrate` set in an `earlier` one, as far as that can carry over.
     """
+    if not encoder.shifts_matter():
+        fitted = replace(fitted, shift=None, held_out=replace(fitted.held_out, shift=None))
     network, held_out, rate, factor = fitted.network, fitted.held_out, DEFAULT_FALSE_ALARM, None
     if earlier is not None and len(held_out) >= rows_needed(earlier.calibration.false_alarm):
         rate = earlier.calibration.false_alarm

@@ -1,26 +1,36 @@
 """A model's state, as a head on the latent alone would have it."""
 
 from dataclasses import replace
+from typing import Any
 
+from natpn_head.data.rows import STATISTICS
 from natpn_head.encoding.encoder import Encoder
+from natpn_head.fitting.fit import fit_head
 from natpn_head.state import FitState
+from natpn_head.verbs.fit import state_of
 from natpn_head.verbs.scorers import OneScorer
 
 
 def head_alone(scorer: OneScorer, encoder: Encoder) -> FitState:
-    state, calibration = scorer.state, scorer.calibration
+    """A state that reads earlier layers is fitted again, on the remembered latents."""
+    state, calibration, memory = scorer.state, scorer.calibration, scorer.state.memory
     if scorer.encoder.keeps_classifier:
         raise ValueError("A kept classifier is part of the backbone, so no head can stand alone.")
-    memory = state.memory
-    if state.shift is not None:
-        # Features have no statistics to shift, so the decisions are not the calibrated ones.
-        widths = calibration.signal_widths[
-            : len(calibration.signal_widths) - len(state.shift.names)
-        ]
-        signals = calibration.signals[..., : sum(width for _, width in widths)]
-        calibration = calibration.replace(signals=signals, signal_widths=widths, guaranteed=False)
-    if memory.kept is not None:
-        table = replace(memory.kept.table, input_statistics=None, early_statistics=None)
-        memory = replace(memory, kept=replace(memory.kept, table=table))
+    if (kept := memory.kept) is not None:
+        unread: dict[str, Any] = dict.fromkeys(["layers", *STATISTICS.values()])
+        strays = kept.strays and replace(kept.strays, layers=None)
+        memory = replace(
+            memory, kept=replace(kept, table=replace(kept.table, **unread), strays=strays)
+        )
+    if state.network.reads_layers():
+        scorer.check_weights()
+        fitted = fit_head(memory.sample("head"), state.labels, context := scorer.context())
+        return state_of(fitted, encoder, context, memory.trained, None, False, state)
+    widths = [(name, width) for name, width in calibration.signal_widths if name not in STATISTICS]
+    calibration = calibration.replace(
+        signals=calibration.signals[..., : sum(width for _, width in widths)],
+        signal_widths=widths,
+        guaranteed=calibration.guaranteed and state.shift is None,
+    )
     state = state.replace(shift=None, calibration=calibration, memory=memory, columns=None)
     return state.replace(is_tuned=False, was_saved_stale=scorer.is_stale()).bound_to(encoder)

@@ -101,9 +101,9 @@ class OneScorer(Scorer):
         self, source: Source, run: Pass, labelled: bool = False, latents: bool = False
     ) -> Scores:
         state = self.state
-        run = replace(
-            run, per_position=self.labels.per_position, statistics=state.shift is not None
-        )
+        per_position, for_drift = self.labels.per_position, run.keyed and self.config.shift_signal
+        statistics = state.shift is not None or (for_drift and not per_position)
+        run = replace(run, per_position=per_position, statistics=statistics)
         targets = Targets(self.labels, source) if labelled else None
         parts, order = [], []
         for batch in self.encoder.batches(source, run):

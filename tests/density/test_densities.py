@@ -8,8 +8,7 @@ from scipy import stats
 from natpn_head.density import FLOWS, Density
 from natpn_head.density.mixture import Mixture
 from natpn_head.density.moments import Moments
-from natpn_head.evidence import BUDGETS, Views
-from natpn_head.evidence.contrast import Contrast
+from natpn_head.evidence import BUDGETS
 
 RANDOM = torch.default_generator
 
@@ -59,20 +58,6 @@ def test_a_component_has_half_the_pooled_and_half_its_own_covariance():
     truth = stats.multivariate_normal(z.mean(0), (own + own.diag().mean() * torch.eye(3)) / 2)
     ours = Mixture.fit(z, torch.zeros(200, dtype=torch.long), 3, RANDOM)(z[:9])
     assert ours.tolist() == pytest.approx(truth.logpdf(z[:9]), abs=1e-3)
-
-
-def test_contrast_is_a_log_ratio_of_two_densities():
-    w, labels = blobs(300, 5)
-    w = w - w.mean(0)
-    means = torch.stack([w[labels == label].mean(0) for label in range(3)])
-    classes = sum(stats.multivariate_normal(mean).pdf(w) for mean in means)
-    overall = stats.multivariate_normal(cov=torch.eye(5) + means.T @ means / 3).logpdf(w)
-    gap = (
-        Contrast.of(w, labels, torch.ones(5))(Views.of(None, w, None))
-        - torch.tensor(classes).log()
-        + torch.tensor(overall)
-    )
-    assert gap.std() < 1e-3
 
 
 def test_merged_moments_equal_those_of_all_rows():

@@ -1,0 +1,22 @@
+"""The cosine to the nearest centre, with the views side by side."""
+
+from typing import Self
+
+from torch import Tensor
+
+from natpn_head.evidence.term import Term, Training, Views
+
+
+class Cosine(Term):
+    name = "cosine"
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    @classmethod
+    def fit(cls, training: Training) -> Self | None:
+        return cls() if training.is_embedding else None
+
+    def forward(self, views: Views) -> Tensor:
+        cosines: Tensor = views.near.cosines
+        return cosines.amax(-1)

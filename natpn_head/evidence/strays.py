@@ -1,0 +1,71 @@
+"""Likeness to the known strays: a kernel ridge regression that is 1 on them and 0 on the centres."""
+
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from natpn_head.data.rows import at_most
+from natpn_head.density.bank import SHARPNESS, TABLE_SCALE, kernel, side_by_side
+from natpn_head.density.latent_map import directions
+from natpn_head.density.moments import tame_deviation
+from natpn_head.evidence.term import Term, Training, Views
+
+MAX_KERNELS, RIDGE = 512, 0.05
+# In deviations of held-out rows; less likeness than this costs nothing.
+PENALTY_FROM = 1.0
+
+
+class KnownStrays(Term):
+    """`coefficients` are the centres', then those of `points`. `onset` is (start, deviation)."""
+
+    name = "strays"
+    share = 0.0
+    points: Tensor
+    coefficients: Tensor
+    onset: Tensor | None
+
+    def __init__(
+        self, points: Tensor, coefficients: Tensor, is_embedding: bool, onset: Tensor | None = None
+    ) -> None:
+        super().__init__()
+        self.is_embedding = is_embedding
+        self.keep(points=points, coefficients=coefficients, onset=onset)
+        # Only while fitting: each stray's likeness, as if it had been left out.
+        self.left_out = torch.zeros(0)
+
+    @classmethod
+    def fit(cls, training: Training) -> Self | None:
+        if training.strays is None or (bank := training.bank) is None:
+            return None
+        points = training.joined(training.strays.take(at_most(len(training.strays), MAX_KERNELS)))
+        both = torch.cat([side_by_side(bank.centres), points])
+        wanted = (torch.arange(len(both)) >= len(both) - len(points)).double()
+        inverse = (kernel(bank.alike(both, both)).double() + RIDGE * torch.eye(len(both))).inverse()
+        coefficients = inverse @ wanted
+        points = directions(points) if training.is_embedding else points
+        term = cls(points, coefficients.float(), training.is_embedding)
+        term.left_out = (wanted - coefficients / inverse.diagonal())[-len(points) :].float()
+        return term
+
+    def forward(self, views: Views) -> Tensor:
+        joined, points = views.near.joined, self.points
+        if self.is_embedding:
+            own = kernel(directions(joined) @ points.T)
+        else:
+            apart = (
+                (joined * joined).sum(-1, True) + (points * points).sum(-1) - 2 * joined @ points.T
+            )
+            own = (-SHARPNESS * TABLE_SCALE * apart.abs()).exp()
+        return self.penalty(torch.cat([kernel(views.near.cosines), own], -1) @ self.coefficients)
+
+    def penalty(self, likeness: Tensor) -> Tensor:
+        """Until `settle`, the likeness itself."""
+        if self.onset is None:
+            return likeness
+        return ((self.onset[0] - likeness) / self.onset[1]).clamp(max=0)
+
+    def settle(self, held_out: Tensor) -> Tensor:
+        deviation = tame_deviation(held_out).clamp(min=2e-3)
+        self.onset = torch.stack([held_out.median() + PENALTY_FROM * deviation, deviation])
+        return self.penalty(held_out)

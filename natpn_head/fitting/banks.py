@@ -1,0 +1,162 @@
+"""Fits a bank on each fold's rows, and one on all rows."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Generator, Tensor
+from torch.nn import functional
+
+from natpn_head.density.bank import Bank, Whitener, kernel, side_by_side, stacked_views
+from natpn_head.density.clusters import clusters
+from natpn_head.density.latent_map import column_scales, directions, leading_directions
+from natpn_head.density.moments import group_means, tame_deviation
+from natpn_head.fitting.folds import Folds
+from natpn_head.fitting.sample import Sample, ranks_within
+
+# (directions that are whitened, how far their variances move towards the mean variance)
+EMBEDDING, TABLE = (64, 0.7), (256, 0.05)
+MAX_WHITENING_ROWS = 4000
+FEWEST_CENTRES, CENTRES_PER_CLASS, MOST_CENTRES = 512, 20, 1024
+# Rows, and numbers in their views, past which a bank takes an even share of each class.
+MAX_ROWS, MAX_NUMBERS = 20_000, 2**26
+# Of the rows' mean squared length, and the least deviation of a log distance.
+DISTANCE_FLOOR, MIN_DEVIATION = 1e-3, 0.02
+RIDGE = 0.05
+# A view's share is this power of how well it parts the classes; the latent's is raised a little.
+SEPARATION_POWER, LATENT_FAVOUR = 4.0, 1.5
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A bank, the indices of the rows that it saw, and how many rows each of them stands for."""
+
+    bank: Bank
+    rows: Tensor
+    weights: Tensor
+
+
+def fit_banks(
+    sample: Sample, folds: Folds, classes: Tensor | None, random: Generator
+) -> tuple[list[Fitted], Tensor]:
+    """One bank per fold and then the one of all rows; and how much each view counts."""
+    table, groups = sample.table, 0 * sample.strata if classes is None else classes
+    masks = [*folds.training()[: folds.count], torch.ones(len(table), dtype=torch.bool)]
+
+    def views_of(rows: Tensor) -> Tensor:
+        return stacked_views(
+            table.latent[rows], None if table.layers is None else table.layers[rows]
+        )
+
+    most = min(MAX_ROWS, MAX_NUMBERS // views_of(torch.arange(1)).numel())
+    chosen = [_even_share(sample, groups, mask, most, random) for mask in masks]
+    placed = [
+        _place(views_of(rows), groups[rows], sample.is_embedding(), random) for rows, _ in chosen
+    ]
+
+    # How far each view puts a held-out row from the centres, and from those of other classes.
+    near, hidden = [], []
+    for fold, (bank, owners) in enumerate(placed[: max(folds.count, 1)]):
+        for rows in folds.scored_by(fold).split(1024):
+            distances = bank.distances(bank.whitener(views_of(rows)))[1]
+            near.append(bank.log_distances(distances))
+            hidden.append(
+                bank.log_distances(distances.masked_fill(groups[rows, None] == owners, 1e30))
+            )
+    logs = torch.cat(near)
+    deviations = tame_deviation(logs).clamp(min=MIN_DEVIATION + 1 / len(logs))
+    shares = torch.ones_like(deviations)
+    if classes is not None:
+        separation = ((torch.cat(hidden) - logs).clamp(max=5).mean(0) / deviations).clamp(min=1e-3)
+        shares = (separation / separation.max()) ** SEPARATION_POWER
+    shares[-1] *= LATENT_FAVOUR
+    shares /= shares.sum()
+    scale = shares.sqrt() / logs.median(0).values.exp()
+
+    banks = []
+    for (bank, _), (rows, weights) in zip(placed, chosen, strict=True):
+        bank = _rescaled(bank, scale, logs.mean(0), deviations)
+        if classes is not None and sample.classes <= MOST_CENTRES:
+            wanted = functional.one_hot(classes[rows], sample.classes)
+            bank = bank.replace(votes=_votes(bank, views_of(rows), wanted, weights))
+        banks.append(Fitted(bank, rows, weights))
+    return banks, shares
+
+
+def _even_share(
+    sample: Sample, groups: Tensor, mask: Tensor, most: int, random: Generator
+) -> tuple[Tensor, Tensor]:
+    rows = mask.nonzero()[:, 0]
+    weights, own = sample.row_weights()[rows], groups[rows]
+    if len(rows) <= most:
+        return rows, weights
+    ranks = ranks_within(own, torch.rand(len(rows), generator=random, dtype=torch.float64))
+    kept = ranks < (ranks.bincount().cumsum(0) <= most).sum().clamp(min=3)
+    weights = (weights * (own.bincount() / own[kept].bincount())[own])[kept]
+    return rows[kept], weights / weights.mean()
+
+
+def _place(views: Tensor, groups: Tensor, unit: bool, random: Generator) -> tuple[Bank, Tensor]:
+    """A bank on the rows, or on k-means centres within each group; and each centre's group."""
+    whitener = _whitener(views, groups, unit, random)
+    w, counts = whitener(views), groups.bincount()
+    sizes = (w * w).sum(-1).mean(1, keepdim=True).clamp(min=1e-12)
+    most = min(max(CENTRES_PER_CLASS * len(counts), FEWEST_CENTRES), MOST_CENTRES)
+    centres, owners = w, groups
+    if len(groups) > most:
+        joined, cells, count = side_by_side(w / sizes.sqrt()[..., None]), 0 * groups, 0
+        # By the root, so that a rare class keeps several centres.
+        quotas = (most * counts.sqrt() / counts.sqrt().sum()).long().clamp(min=1).tolist()
+        for rows, quota in zip(
+            groups.argsort(stable=True).split(counts.tolist()), quotas, strict=True
+        ):
+            if len(rows):
+                cells[rows] = count + clusters(joined[rows], random, quota, rounds=2)
+                count = int(cells[rows].max()) + 1
+        centres = torch.stack([group_means(view, cells, count) for view in w])
+        owners = groups.new_zeros(count).scatter_(0, cells, groups)
+    squares, ones = (centres * centres).sum(-1)[:, None], torch.ones(len(w))
+    return Bank(whitener, centres, squares, DISTANCE_FLOOR * sizes, 0 * ones, ones), owners
+
+
+def _whitener(views: Tensor, groups: Tensor, unit: bool, random: Generator) -> Whitener:
+    rank, shrinkage = EMBEDDING if unit else TABLE
+    scales = None if unit else torch.stack([column_scales(view) for view in views])[:, None]
+    centre = (directions(views) if unit else views).mean(1, keepdim=True)
+    some = torch.randperm(len(groups), generator=random)[:MAX_WHITENING_ROWS]
+    axes, gains = [], []
+    for index, view in enumerate(views):
+        a = directions(view) if scales is None else (view - centre[index]) / scales[index]
+        residuals = a[some] - group_means(a, groups, int(groups.max()) + 1)[groups[some]]
+        singular, leading = leading_directions(residuals, rank + 8, random, rounds=2)
+        width = view.any(0).sum().clamp(min=1)  # without the padding
+        # Against the whole spread too, lest rounding be magnified where classes are single points.
+        mean = torch.maximum(residuals.square().sum(), 1e-4 * (a[some] - a.mean(0)).square().sum())
+        relative = singular[:rank].square() / (mean / width + 1e-20)
+        axes.append(leading[:rank].T)
+        gains.append((shrinkage / ((1 - shrinkage) * relative + shrinkage)).sqrt()[None] - 1)
+    return Whitener(
+        centre, scales, torch.stack(axes), torch.stack(gains), torch.ones(len(views), 1, 1)
+    )
+
+
+def _rescaled(bank: Bank, scale: Tensor, typical: Tensor, deviations: Tensor) -> Bank:
+    """With each view's squared distances multiplied by its entry in `scale`."""
+    factors = scale.sqrt()[:, None, None]
+    centres, squares = bank.centres * factors, bank.squares * factors.square()
+    whitener, floors = bank.whitener.replace(factors=factors), bank.floors * scale[:, None]
+    return Bank(whitener, centres, squares, floors, typical + scale.log(), deviations)
+
+
+def _votes(bank: Bank, views: Tensor, wanted: Tensor, weights: Tensor) -> Tensor:
+    """Kernel ridge regression. Every row is fitted, on the kernels of the centres (Nyström)."""
+    centres = side_by_side(bank.centres)
+    among, eye = kernel(bank.alike(centres, centres)).double(), torch.eye(len(centres))
+    if len(centres) == len(wanted) and (weights == 1).all():
+        votes = torch.linalg.solve(among + RIDGE * eye, wanted.double())
+    else:
+        rows = kernel(bank.alike(side_by_side(bank.whitener(views)), centres)).double()
+        weighted = rows.T * weights
+        votes = torch.linalg.solve(
+            weighted @ rows + RIDGE * among + 1e-5 * eye, weighted @ wanted.double()
+        )
+    return torch.as_tensor(votes).float().contiguous()
