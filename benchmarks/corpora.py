@@ -27,6 +27,8 @@ def read_corpus(data: Path, name: str) -> pd.DataFrame:
         return pd.read_json(folder / "wnut17.jsonl", lines=True)
     parquet = folder / f"{name}.parquet"
     table = pd.read_parquet(parquet) if parquet.exists() else _csv(folder / f"{name}.csv")
+    if "kind" in table:
+        return _with_strays(table)
     return table if "split" in table else table.assign(split="test")
 
 
@@ -41,6 +43,14 @@ def inputs_of(table: pd.DataFrame) -> list[Any]:
 
 def known_classes(data: Path, key: str) -> list[str]:
     return list(json.loads((data / "known_classes.json").read_text())[key])
+
+
+def _with_strays(table: pd.DataFrame) -> pd.DataFrame:
+    """Out-of-scope test rows get their kind as their split; other such rows are not used."""
+    in_scope, is_test = table["kind"] == "in_scope", table["split"] == "test"
+    table = table[is_test | (in_scope & (table["split"] == "train"))]
+    split = table["split"].where(in_scope, table["kind"])
+    return table.assign(split=split).reset_index(drop=True)
 
 
 def _csv(path: Path) -> pd.DataFrame:

@@ -1,22 +1,28 @@
-"""The default head against every peer, on cached features."""
+"""The default head against every peer, on cached readings.
+
+The tasks set aside run only when `--only` names them.
+"""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
-from features import CACHE
+from features import CACHE, own_classifier
 from peers import PROBE, Result, run_peers
+from replay import fitted, predicted
 from tables import arguments, markdown, publish
-from tasks import ASIDE, FEW, KEPT, MAIN, Split, Task, all_tasks, load_split
+from tasks import ASIDE, FEW, HIDDEN, KEPT, MAIN, OTHER, Split, Task, all_tasks, load_split
 
 import natpn_head as natpn
 from natpn_head.evaluation.metrics import aurc, auroc, ece
 
-OURS, PAPER = "**natpn-head**", "our paper preset"
-GROUPS = {"main": MAIN, "few": FEW, "kept": KEPT, "aside": ASIDE}
+OURS, PAPER, RELEASED = "**natpn-head**", "our paper preset", "our first release"
+HINDSIGHT = "best peer of each task"
+GROUPS = {"main": MAIN, "few": FEW, "kept": KEPT, "other": OTHER, "aside": ASIDE}
+FIGURES = ["auroc", "aurc", "accuracy", "log loss", "ece"]
 
 
 def measure(split: Split, results: Iterable[Result], by_confidence: bool = False) -> list[dict]:
@@ -47,56 +53,57 @@ def measure(split: Split, results: Iterable[Result], by_confidence: bool = False
     return rows
 
 
-def run_ours(name: str, split: Split, queries: torch.Tensor, config: natpn.HeadConfig) -> Result:
-    if split.classifier is None:
-        head = natpn.NatPNHead(config=config).fit(split.train, split.labels, progress=False)
-    else:
-        head = natpn.attach(
-            torch.nn.Sequential(split.classifier), keep_classifier=True, config=config
-        )
-        head.fit(split.train, progress=False)
-    p = head.predict(queries, progress=False)
+def run_ours(name: str, split: Split, config: natpn.HeadConfig | None = None) -> list[dict]:
+    labels = split.labels if split.train.logits is None else None
+    p = predicted(fitted(split.train, labels, config), split.queries)
     # Where the posterior mean ties, the predicted label still stands out.
     chosen = torch.nn.functional.one_hot(torch.tensor(p.value), p.probs.shape[1])
-    return name, p.log_evidence, p.probs.double() + 1e-7 * chosen
+    result = name, p.log_evidence, p.probs.double() + 1e-7 * chosen
+    return measure(split, [result], by_confidence=True)
+
+
+def cached(folder: str, key: str, run: Callable[[], list[dict]] | None) -> list[dict]:
+    """The figures kept on disk. Missing ones come from `run`, if there is one."""
+    path = CACHE / folder / f"{key}.json"
+    if run is not None and not path.exists():
+        rows = run()
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps(rows))
+    return json.loads(path.read_text()) if path.exists() else []
 
 
 def run_task(data: Path, task: Task, seed: int) -> list[dict]:
-    """The peers are slow and do not change, so their figures are kept with the features."""
-    split = load_split(data, task, seed)
-    queries = torch.cat([split.test, *split.unfamiliar.values()])
-    kept = CACHE / "peers" / f"{task}, split {seed}.json"
-    if not kept.exists():
-        paper = run_ours(PAPER, split, queries, natpn.HeadConfig.paper(epochs=40))
-        rows = measure(split, run_peers(split, queries)) + measure(
-            split, [paper], by_confidence=True
-        )
-        kept.parent.mkdir(exist_ok=True)
-        kept.write_text(json.dumps(rows))
-    rows = measure(split, [run_ours(OURS, split, queries, natpn.HeadConfig())], by_confidence=True)
-    rows += json.loads(kept.read_text())
-    print(task, seed, *(f"{row['auroc']:.3f}" for row in rows if row["method"] == OURS), flush=True)
+    """The peers are slow and do not change, so their figures are kept with the features.
+
+    Those of the first release are shown where the cache has them; see docs/benchmarks.md.
+    """
+    split, key = load_split(data, task, seed), f"{task}, split {seed}"
+    rows = run_ours(OURS, split)
+    print(key, *(f"{row['auroc']:.3f}" for row in rows), flush=True)
+    rows += cached("peers", key, lambda: measure_peers(task, split))
+    rows += cached("paper", key, lambda: run_ours(PAPER, split, natpn.HeadConfig.paper(epochs=40)))
+    rows += cached("released", key, None)
     return [row | {"group": task.group, "task": str(task), "seed": seed} for row in rows]
+
+
+def measure_peers(task: Task, split: Split) -> list[dict]:
+    classifier = own_classifier(task.backbone) if task.group == KEPT else None
+    return measure(split, run_peers(split, classifier))
 
 
 def summarise(runs: pd.DataFrame, write: bool) -> None:
     pairs = runs.groupby(["group", "task", "against", "method"], sort=False)
-    means = pairs[["auroc", "aurc", "accuracy", "log loss", "ece"]].mean()
-    aurocs, spreads = 100 * means["auroc"].unstack(sort=False), 100 * pairs["auroc"].std()
-    peers = aurocs.drop(columns=OURS)
-    by_group = (
-        aurocs.assign(**{"best peer of each task": peers.max(axis=1)})
-        .groupby("group", sort=False)
-        .mean()
-        .T
-    )
-    fitted = means.drop(KEPT, level="group", errors="ignore").groupby("method").mean()
+    means, spreads = pairs[FIGURES].mean(), 100 * pairs["auroc"].std()
+    aurocs = 100 * means["auroc"].unstack(sort=False)
+    peers = aurocs.drop(columns=[OURS, PAPER, RELEASED], errors="ignore")
+    by_group = aurocs.assign(**{HINDSIGHT: peers.max(axis=1)}).groupby("group", sort=False).mean().T
+    trained = means.drop(KEPT, level="group", errors="ignore").groupby("method").mean()
     rows = [
         [
             method,
             *(
                 f"{x:.1f}" if x == x else ""
-                for x in (*row, 100 * fitted["aurc"].get(method, np.nan))
+                for x in (*row, 100 * trained["aurc"].get(method, np.nan))
             ),
         ]
         for method, row in by_group.sort_values(by_group.columns[0], ascending=False).iterrows()
@@ -104,10 +111,12 @@ def summarise(runs: pd.DataFrame, write: bool) -> None:
     publish(
         "detection", markdown(["Mean AUROC", *by_group.columns, "Risk-coverage area"], rows), write
     )
+    publish("leads", _leads(means, aurocs, peers), write)
 
+    shown = [OURS, RELEASED, PROBE, "Laplace", "VBLL", "5 MLPs", PAPER]
     rows = [
         [name, f"{100 * row['accuracy']:.2f}", f"{row['log loss']:.3f}", f"{100 * row['ece']:.2f}"]
-        for name, row in fitted.loc[[OURS, PROBE, "Laplace", "VBLL", "5 MLPs", PAPER]].iterrows()
+        for name, row in trained.reindex(shown).dropna().iterrows()
     ]
     publish(
         "quality", markdown(["Mean over the tasks", "Accuracy", "Log loss", "ECE"], rows), write
@@ -116,16 +125,38 @@ def summarise(runs: pd.DataFrame, write: bool) -> None:
     rows = []
     for (group, task, against), row in peers.iterrows():
         ours, spread = aurocs.loc[(group, task, against), OURS], spreads[group, task, against, OURS]
-        shown = f"{ours:.1f}" + (f" ± {spread:.1f}" if spread == spread else "")
-        name = task if against == "its other classes" else f"{task}, against {against}"
+        figure = f"{ours:.1f}" + (f" ± {spread:.1f}" if spread == spread else "")
+        name = task if against == HIDDEN else f"{task}, against {against}"
         rows.append(
-            [group, name, shown, f"{row.max():.1f}", row.idxmax(), f"{ours - row.max():+.1f}"]
+            [group, name, figure, f"{row.max():.1f}", row.idxmax(), f"{ours - row.max():+.1f}"]
         )
     publish("tasks", markdown(["Group", "Task", "Ours", "Best peer", "Which", "Gap"], rows), write)
 
 
+def _leads(means: pd.DataFrame, aurocs: pd.DataFrame, peers: pd.DataFrame) -> str:
+    """How far our heads are ahead, in each group, on hidden classes and over all tasks."""
+    groups, kinds = (aurocs.index.get_level_values(name) for name in ("group", "against"))
+    selections = {group: groups == group for group in groups.unique()}
+    selections["hidden classes"] = kinds.isin([HIDDEN, "in_domain_oos"])
+    selections["all"] = np.ones(len(groups), bool)
+    areas = means["aurc"].unstack(sort=False).loc[aurocs.index]
+    rows = []
+    for name, chosen in selections.items():
+        # A peer that cannot run on every task of the selection has no mean to compare with.
+        complete = peers[chosen].dropna(axis=1)
+        least_area = areas[chosen][complete.columns].mean().min()
+        for head in aurocs.columns.intersection([OURS, RELEASED]) if chosen.any() else ():
+            own = aurocs[chosen][head]
+            gaps = own - peers[chosen].max(axis=1)
+            leads = (own.mean() - complete.mean().max(), gaps.mean(), gaps.min())
+            area = f"{areas[chosen][head].mean() / least_area - 1:+.0%}"
+            rows.append([name, head, f"{own.mean():.1f}", *(f"{x:+.1f}" for x in leads), area])
+    header = ["Tasks", "Head", "AUROC", "On the best single peer", "On each task's best"]
+    return markdown([*header, "Worst task", "Risk-coverage area, on the best peer's"], rows)
+
+
 def main() -> None:
-    options = arguments(__doc__, GROUPS)
+    options = arguments(__doc__, GROUPS, default=[name for name in GROUPS if name != "aside"])
     tasks = [task for task in all_tasks() if task.group in map(GROUPS.get, options.only)]
     rows = [
         row

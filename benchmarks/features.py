@@ -1,19 +1,24 @@
-"""Features from the bare backbones, computed once and cached, so every method sees the same ones.
+"""What the adapters read from each backbone, cached, so that every method sees the same features.
 
 python benchmarks/features.py DATA minilm:clinc150 resnet18:cifar10
 """
 
 import os
 import sys
-from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import timm
 import torch
 import transformers
-from corpora import SPEECH_RATE, inputs_of, known_classes, read_corpus
+from corpora import inputs_of, known_classes, read_corpus
+
+import natpn_head as natpn
+from natpn_head.inputs.batches import similar_rows
+from natpn_head.rows import Reading
 
 CACHE = Path(os.environ.get("NATPN_BENCHMARK_CACHE", "~/.cache/natpn-benchmarks")).expanduser()
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -22,109 +27,131 @@ TEXT_MODELS = {
     "minilm": MINILM,
     "distilbert": "distilbert/distilbert-base-uncased",
     "e5-small": "intfloat/e5-small-v2",
+    "mpnet": "sentence-transformers/all-mpnet-base-v2",
 }
-# Image size; None is the model's own.
-TIMM_MODELS = {
-    "resnet18": ("resnet18.a1_in1k", None),
-    "resnet50": ("resnet50.a1_in1k", 160),
+# With the size of their pictures, which is small so that two cores can run the benchmark.
+TIMM_MODELS = {"resnet18": ("resnet18.a1_in1k", 128), "resnet50": ("resnet50.a1_in1k", 96)}
+PICTURE_MODELS = {
+    "dinov2": ("facebook/dinov2-small", 98),
+    "vit": ("google/vit-base-patch16-224", 96),
 }
-DINO_SIZE = 112
-BATCH = 32
+# For the same reason, slow backbones read only the first rows of each class: (train, test).
+MOST_PER_CLASS = {
+    ("distilbert", "clinc150"): (30, 14),
+    ("distilbert", "banking77"): (50, 26),
+    ("e5-small", "clinc150"): (30, 14),
+    ("e5-small", "banking77"): (50, 26),
+    ("e5-small", "ag_news"): (150, 0),
+    ("distilbert", "ag_news"): (150, 0),
+    ("minilm", "ag_news"): (600, 250),
+    ("minilm", "sst2"): (600, 0),
+    ("minilm", "sst5"): (240, 0),
+    ("sst2-distilbert", "sst2"): (750, 400),
+    ("sst2-distilbert", "ag_news"): (50, 100),
+    ("sst2-distilbert", "clinc150"): (3, 0),
+    ("mpnet", "stackoverflow"): (100, 50),
+    ("mpnet", "banking77_oos"): (40, 20),
+    ("resnet50", "cifar10"): (200, 100),
+    ("resnet50", "eurosat"): (150, 80),
+    ("dinov2", "cifar10"): (200, 100),
+    ("dinov2", "eurosat"): (150, 80),
+    ("resnet50", "digits"): (15, 0),
+    ("dinov2", "digits"): (15, 0),
+}
+BATCH, WINDOW = 32, 2048
 
-Encoder = Callable[[list[Any]], torch.Tensor]
+
+@cache
+def rows_of(data: Path, backbone: str, corpus: str) -> pd.DataFrame:
+    """The rows of a corpus that a backbone reads."""
+    table = read_corpus(data, corpus)
+    if (backbone, corpus) not in MOST_PER_CLASS:
+        return table
+    train, test = MOST_PER_CLASS[backbone, corpus]
+    # Shuffled, as some files list similar rows together.
+    rank = table.sample(frac=1, random_state=0).groupby(["split", "label"]).cumcount().sort_index()
+    strays = 1000 if test else 0
+    most = table["split"].map({"train": train, "test": test, "dev": 0}).fillna(strays)
+    return table[rank < most].reset_index(drop=True)
+
+
+def readings(data: Path, backbone: str, corpus: str) -> Reading:
+    """The latents, earlier layers and any kept logits, in the order of `rows_of`."""
+    table = rows_of(data, backbone, corpus)
+    if backbone == "raw":
+        return Reading(latent=torch.tensor(table.filter(regex=r"^x\d+$").to_numpy(np.float32)))
+    path = CACHE / f"{backbone}-{corpus}.pt"
+    if not path.exists():
+        reading = read_all(attached(data, backbone)._adapter, inputs_of(table))
+        CACHE.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(".partial")
+        torch.save(reading.tensors(), partial)
+        partial.replace(path)
+    return Reading.of(torch.load(path, mmap=True))
 
 
 def features(data: Path, backbone: str, corpus: str) -> np.ndarray:
-    """(rows, width), in the order of `read_corpus`."""
-    if backbone == "raw":
-        return read_corpus(data, corpus).filter(regex=r"^x\d+$").to_numpy(np.float32)
-    path = CACHE / f"{backbone}-{corpus}.npy"
-    if not path.exists():
-        inputs = inputs_of(read_corpus(data, corpus))
-        encode = _encoder(data, backbone)
-        order = np.arange(len(inputs))
-        if isinstance(inputs[0], str):
-            order = np.argsort([len(text) for text in inputs], kind="stable")
-        with torch.no_grad():
-            batches = np.split(order, range(BATCH, len(order), BATCH))
-            rows = torch.cat([encode([inputs[i] for i in batch]) for batch in batches])
-        CACHE.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(".partial.npy")
-        np.save(partial, rows.numpy()[np.argsort(order)])
-        partial.replace(path)
-    return np.load(path)
+    """The (rows, width) latents alone."""
+    return readings(data, backbone, corpus).latent.numpy()
 
 
-def own_classifier(data: Path, backbone: str) -> torch.nn.Linear:
-    """The final layer of a backbone that classifies; its input is that backbone's features."""
+def own_classifier(backbone: str) -> torch.nn.Linear:
+    """The final layer of a backbone that classifies; its input is that backbone's latent."""
     if backbone == "sst2-distilbert":
         return transformers.AutoModelForSequenceClassification.from_pretrained(SST2).classifier
     return timm.create_model(TIMM_MODELS[backbone][0], pretrained=True).get_classifier()
 
 
-def _encoder(data: Path, backbone: str) -> Encoder:
+def attached(data: Path, backbone: str) -> natpn.NatPNModel:
     if backbone in TIMM_MODELS:
-        return _timm_encoder(*TIMM_MODELS[backbone])
-    if backbone == "dinov2":
-        return _dino_encoder()
+        name, size = TIMM_MODELS[backbone]
+        model = timm.create_model(name, pretrained=True)
+        settings = timm.data.resolve_model_data_config(model) | {"input_size": (3, size, size)}
+        transform = timm.data.create_transform(**settings)
+        return natpn.attach(model, keep_classifier=backbone == "resnet18", processor=transform)
+    if backbone in PICTURE_MODELS:
+        return _picture_model(*PICTURE_MODELS[backbone])
     if backbone == "whisper":
-        return _whisper_encoder()
+        return natpn.attach("openai/whisper-tiny")
     if backbone == "sst2-distilbert":
-        return _sst2_encoder()
-    name = str(_tuned_minilm(data)) if backbone == "minilm-tuned" else TEXT_MODELS[backbone]
-    model = transformers.AutoModel.from_pretrained(name).eval()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    return lambda texts: _mean_pooled(model, tokenizer, texts)
+        return natpn.attach(SST2, keep_classifier=True)
+    return natpn.attach(
+        _tuned_minilm(data) if backbone == "minilm-tuned" else TEXT_MODELS[backbone]
+    )
+
+
+@torch.no_grad()
+def read_all(adapter: natpn.Adapter, inputs: list[Any]) -> Reading:
+    parts, order = [], []
+    for start in range(0, len(inputs), WINDOW):
+        rows = adapter.encode(inputs[start : start + WINDOW], per_position=False)
+        adapter.prepare(max(rows[:8], key=lambda row: row.size), per_position=False)
+        for chosen in similar_rows(adapter, rows, BATCH):
+            batch = adapter.place(adapter.collate([rows[i] for i in chosen]))
+            # Copied, as a class token is a view that would keep its whole batch alive.
+            parts.append(adapter.read(batch, False, statistics=False).map(torch.clone))
+            order += [start + i for i in chosen]
+    return Reading.join(parts).take(torch.tensor(order).argsort())
+
+
+def _picture_model(name: str, size: int) -> natpn.NatPNModel:
+    model = transformers.AutoModel.from_pretrained(name)
+    processor = transformers.AutoImageProcessor.from_pretrained(name)
+    transform = timm.data.create_transform(
+        input_size=size, crop_pct=1.0, mean=processor.image_mean, std=processor.image_std
+    )
+    if model.config.model_type == "vit":  # unlike DINOv2, it must be told that the size differs
+        model.embeddings.register_forward_pre_hook(
+            lambda _, args, kwargs: (args, kwargs | {"interpolate_pos_encoding": True}),
+            with_kwargs=True,
+        )
+    return natpn.attach(model, processor=transform)
 
 
 def _mean_pooled(model: Any, tokenizer: Any, texts: list[str]) -> torch.Tensor:
     batch = tokenizer(texts, padding=True, truncation=True, max_length=256, return_tensors="pt")
     mask = batch["attention_mask"][..., None]
     return (model(**batch).last_hidden_state * mask).sum(1) / mask.sum(1)
-
-
-def _sst2_encoder() -> Encoder:
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(SST2).eval()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SST2)
-
-    def encode(texts: list[str]) -> torch.Tensor:
-        batch = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
-        return model.pre_classifier(model.distilbert(**batch).last_hidden_state[:, 0]).relu()
-
-    return encode
-
-
-def _timm_encoder(name: str, size: int | None) -> Encoder:
-    model = timm.create_model(name, pretrained=True, num_classes=0).eval()
-    model = model.to(memory_format=torch.channels_last)
-    settings = timm.data.resolve_model_data_config(model)
-    if size:
-        settings["input_size"] = (3, size, size)
-    transform = timm.data.create_transform(**settings)
-    return lambda images: model(torch.stack([transform(image) for image in images]))
-
-
-def _dino_encoder() -> Encoder:
-    model = transformers.AutoModel.from_pretrained("facebook/dinov2-small").eval()
-    transform = timm.data.create_transform(input_size=DINO_SIZE, crop_pct=1.0)
-
-    def encode(images: list[Any]) -> torch.Tensor:
-        return model(torch.stack([transform(image) for image in images])).pooler_output
-
-    return encode
-
-
-def _whisper_encoder() -> Encoder:
-    model = transformers.AutoModel.from_pretrained("openai/whisper-tiny").get_encoder().eval()
-    extractor = transformers.AutoFeatureExtractor.from_pretrained("openai/whisper-tiny")
-    samples_per_state = 2 * extractor.hop_length
-
-    def encode(clips: list[np.ndarray]) -> torch.Tensor:
-        states = model(**extractor(clips, sampling_rate=SPEECH_RATE, return_tensors="pt"))[0]
-        spoken = [-(-len(clip) // samples_per_state) for clip in clips]
-        return torch.stack([row[:count].mean(0) for row, count in zip(states, spoken, strict=True)])
-
-    return encode
 
 
 def _tuned_minilm(data: Path) -> Path:

@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
+from natpn_head.rows import Reading
+
 PROBE = "probe, temperature-scaled"
 STRENGTHS = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
 STEPS, BATCH = 600, 128
@@ -70,10 +72,11 @@ def _linear(model: LogisticRegression) -> nn.Linear:
     return layer
 
 
-def run_peers(split: Split, queries: Tensor) -> Iterator[Result]:
+def run_peers(split: Split, classifier: nn.Linear | None) -> Iterator[Result]:
     torch.manual_seed(0)
-    train, labels = split.train, split.labels
-    if split.classifier is None:
+    asked = split.queries
+    train, labels, queries = split.train.latent, split.labels, asked.latent
+    if classifier is None:
         scaler = standardiser(train)
         x, q = scaler(train), scaler(queries)
         probe, temperature = tuned_probe(x, labels)
@@ -84,17 +87,23 @@ def run_peers(split: Split, queries: Tensor) -> Iterator[Result]:
             else (probe.weight @ scaler.weight, probe(scaler.bias))
         )
     else:  # no labels: the model's own predictions stand in for them
-        x, q, probe, temperature = train, queries, split.classifier.requires_grad_(False), 1.0
+        x, q, probe, temperature = train, queries, classifier.requires_grad_(False), 1.0
         labels, raw = probe(x).argmax(1), (probe.weight, probe.bias)
     logits = probe(q).double()
     probs = (logits / temperature).softmax(1)
     yield PROBE, probs.amax(1), probs
     yield "max softmax", -detector.MaxSoftmax(None).predict_logits(logits), probs
     yield "energy", -detector.EnergyBased(None).predict_logits(logits / temperature), probs
-    for name, score in _distances(train, labels.unique(return_inverse=True)[1], queries, *raw):
+    dense = labels.unique(return_inverse=True)[1]
+    views = [*_layers(split.train, asked), (train, queries)]
+    for name, score in (
+        *_distances(train, dense, queries, *raw),
+        *_guided(train, dense, queries, *raw, temperature),
+        *_over_layers(views, dense),
+    ):
         yield name, score, probs
     trained = {"Laplace": lambda: _laplace(probe, x, labels, q)}
-    if split.classifier is None:  # these would replace the classifier that is to be kept
+    if classifier is None:  # these would replace the classifier that is to be kept
         trained |= {"VBLL": lambda: _vbll(x, labels, q), "5 MLPs": lambda: _mlps(x, labels, q)}
     for name, run in trained.items():
         own = run().detach().double()
@@ -111,10 +120,30 @@ def _distances(
     for k in (1, 50):
         yield f"kNN, k = {k}", score(detector.KNN(None, k=min(k, len(x))), x, q)
     unit, unit_queries = functional.normalize(x), functional.normalize(q)
-    for name, kind in (("Mahalanobis", detector.Mahalanobis), ("relative Mah.", detector.RMD)):
-        yield name, score(kind(None), x, q)
-        yield f"{name}++", score(kind(None), unit, unit_queries)
-    # The package barely regularises its covariance, which fails with fewer rows than features.
+    for suffix, rows, queries in (("", x, q), ("++", unit, unit_queries)):
+        plain, relative = (
+            kind(None).fit_features(rows, y) for kind in (detector.Mahalanobis, detector.RMD)
+        )
+        yield f"Mahalanobis{suffix}", -_least_square(queries, plain.mu, plain.precision)
+        overall = relative.background_mu.reshape(1, -1), relative.background_precision
+        nearest = _least_square(queries, relative.mu, relative.precision)
+        yield f"relative Mah.{suffix}", _least_square(queries, *overall) - nearest
+    nearest, overall = _shrunk_distances(x, y, q)
+    yield "Mahalanobis++, Ledoit-Wolf", -nearest
+    yield "relative Mah.++, Ledoit-Wolf", overall - nearest
+
+
+def _least_square(q: Tensor, means: Tensor, precision: Tensor) -> Tensor:
+    """The package's distance to the nearest mean, in one product where it takes one per class."""
+    centre = means.double().mean(0)
+    q, means, precision = q - centre, means - centre, (precision.double() + precision.T) / 2
+    pulled = means @ precision
+    return (q @ precision * q).sum(1) + ((pulled * means).sum(1) - 2 * q @ pulled.T).amin(1)
+
+
+def _shrunk_distances(x: Tensor, y: Tensor, q: Tensor) -> list[Tensor]:
+    """Squared, to the nearest class and to all rows, with a covariance that few rows can bear."""
+    unit, unit_queries = functional.normalize(x), functional.normalize(q)
     means = torch.stack([unit[y == label].mean(0) for label in y.unique()])
     shrunk = LedoitWolf(store_precision=False, assume_centered=True).fit((unit - means[y]).double())
     within, distances = torch.tensor(shrunk.covariance_), []
@@ -124,8 +153,33 @@ def _distances(
         distances.append(
             torch.cdist(unit_queries @ whitening, centres @ whitening).amin(1).square()
         )
-    yield "Mahalanobis++, Ledoit-Wolf", -distances[0]
-    yield "relative Mah.++, Ledoit-Wolf", distances[1] - distances[0]
+    return distances
+
+
+def _guided(
+    x: Tensor, y: Tensor, q: Tensor, weight: Tensor, bias: Tensor, temperature: float
+) -> Iterator[tuple[str, Tensor]]:
+    head = nn.Linear(*weight.shape[::-1]).requires_grad_(False)
+    head.weight.data, head.bias.data = weight / temperature, bias / temperature
+    yield "NNGuide", -detector.NNGuide(None, head).fit_features(x, y).predict_features(q)
+    yield "fDBD", -detector.fDBD(None, head).fit_features(x).predict_features(q)
+
+
+def _layers(train: Reading, queries: Reading) -> Iterator[tuple[Tensor, Tensor]]:
+    """The earlier layers that our head reads, without their padding."""
+    if train.layers is not None:
+        for x, q in zip(train.layers.unbind(1), queries.layers.unbind(1), strict=True):
+            width = int(x.any(0).nonzero().max()) + 1
+            yield x[:, :width], q[:, :width]
+
+
+def _over_layers(views: list[tuple[Tensor, Tensor]], y: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """Layers count equally, as in the package: the paper weighs them on unfamiliar examples."""
+    fitted = detector.MultiMahalanobis([nn.Identity()] * len(views))
+    fitted.fit_structured([x for x, _ in views], y)
+    distances = map(_least_square, [q for _, q in views], fitted.mu, fitted.precision)
+    yield "MultiMahalanobis", -sum(distances)
+    yield "MultiMahalanobis++, Ledoit-Wolf", -sum(_shrunk_distances(x, y, q)[0] for x, q in views)
 
 
 def _laplace(probe: nn.Linear, x: Tensor, y: Tensor, q: Tensor) -> Tensor:

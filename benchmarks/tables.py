@@ -10,7 +10,12 @@ from typing import Any
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 
 
-def arguments(description: str | None, parts: Iterable[str] = (), data: bool = True) -> Any:
+def arguments(
+    description: str | None,
+    parts: Iterable[str] = (),
+    data: bool = True,
+    default: Sequence[str] = (),
+) -> Any:
     """The data folder, which `parts` of a script to run, and whether to write the docs."""
     parser = argparse.ArgumentParser(description=description)
     if data:
@@ -18,7 +23,7 @@ def arguments(description: str | None, parts: Iterable[str] = (), data: bool = T
             "data", type=Path, help="the folder of data sets; see docs/benchmarks.md"
         )
     if choices := list(parts):
-        parser.add_argument("--only", nargs="+", choices=choices, default=choices)
+        parser.add_argument("--only", nargs="+", choices=choices, default=default or choices)
     parser.add_argument("--write", action="store_true", help="replace the table in the docs")
     warnings.simplefilter("ignore")
     return parser.parse_args()

@@ -1,15 +1,19 @@
 """The detection tasks: which features, which classes are known, and what is unfamiliar."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from corpora import known_classes, read_corpus
-from features import features, own_classifier
+from corpora import known_classes
+from features import readings, rows_of
+
+from natpn_head.rows import Reading
 
 MAX_TEST_ROWS, MAX_UNFAMILIAR_ROWS, CLASS_SPLITS = 2000, 1000, 3
-MAIN, FEW, KEPT, ASIDE = "28 pairs", "2 to 6 classes", "kept classifier", "set aside"
+MAIN, FEW, KEPT = "28 pairs", "2 to 6 classes", "kept classifier"
+OTHER, ASIDE = "9 others", "set aside"
+HIDDEN = "its other classes"
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,7 @@ class Task:
     corpus: str
     known: int | None = None  # how many classes; the others are the unfamiliar inputs
     per_class: int | None = None
-    against: tuple[str, ...] = ("its other classes",)
+    against: tuple[str, ...] = (HIDDEN,)
 
     @property
     def splits(self) -> int:
@@ -35,12 +39,16 @@ class Task:
 
 @dataclass(frozen=True)
 class Split:
-    train: torch.Tensor
+    train: Reading
     labels: torch.Tensor
-    test: torch.Tensor
+    test: Reading
     test_labels: torch.Tensor
-    unfamiliar: dict[str, torch.Tensor]
-    classifier: torch.nn.Linear | None
+    unfamiliar: dict[str, Reading]
+
+    @property
+    def queries(self) -> Reading:
+        """The familiar test rows, then each kind of unfamiliar ones."""
+        return Reading.join([self.test, *self.unfamiliar.values()])
 
 
 def all_tasks() -> list[Task]:
@@ -60,24 +68,36 @@ def all_tasks() -> list[Task]:
         *tasks,
         Task(KEPT, "sst2-distilbert", "sst2", against=("ag_news",)),
         Task(KEPT, "resnet18", "imagenet_sample", against=("svhn",)),
-        Task(ASIDE, "e5-small", "clinc150", None, None, out_of_scope),
-        Task(ASIDE, "e5-small", "clinc150", None, 10, out_of_scope),
-        Task(ASIDE, "e5-small", "banking77", 50),
-        Task(ASIDE, "e5-small", "banking77", 8, 30),
-        Task(ASIDE, "minilm", "ag_news", 3, 500),
-        Task(ASIDE, "minilm", "ag_news", 2, 100),
-        Task(ASIDE, "resnet18", "digits", 6),
-        Task(ASIDE, "whisper", "fsdd", 6),
-        Task(ASIDE, "raw", "sensorless_drive", 9),
+        Task(OTHER, "e5-small", "clinc150", None, None, out_of_scope),
+        Task(OTHER, "e5-small", "clinc150", None, 10, out_of_scope),
+        Task(OTHER, "e5-small", "banking77", 50),
+        Task(OTHER, "e5-small", "banking77", 8, 30),
+        Task(OTHER, "minilm", "ag_news", 3, 500),
+        Task(OTHER, "minilm", "ag_news", 2, 100),
+        Task(OTHER, "resnet18", "digits", 6),
+        Task(OTHER, "whisper", "fsdd", 6),
+        Task(OTHER, "raw", "sensorless_drive", 9),
+        *set_aside(),
+    ]
+
+
+def set_aside() -> list[Task]:
+    """Nothing is developed on these backbones or data sets: they are scored once, at the end."""
+    near_and_far = ("in_domain_oos", "out_of_domain_oos")
+    return [
+        Task(ASIDE, "mpnet", "stackoverflow", 15),
+        Task(ASIDE, "mpnet", "stackoverflow", 5, 20),
+        Task(ASIDE, "mpnet", "banking77_oos", against=near_and_far),
+        Task(ASIDE, "mpnet", "clinc_banking_oos", against=near_and_far),
+        Task(ASIDE, "vit", "caltech20", 10),
+        Task(ASIDE, "vit", "magnetic_tile", 4),
     ]
 
 
 def load_split(data: Path, task: Task, seed: int) -> Split:
     random = np.random.default_rng(seed)
-    table, x = (
-        read_corpus(data, task.corpus),
-        torch.tensor(features(data, task.backbone, task.corpus)),
-    )
+    table = rows_of(data, task.backbone, task.corpus)
+    x = read(data, task.backbone, task.corpus, task.group == KEPT)
     split, labels = table["split"].to_numpy(), table["label"].to_numpy()
     if task.corpus == "imagenet_sample":
         split = np.where(np.arange(len(x)) % 2, "train", "test")
@@ -95,21 +115,20 @@ def load_split(data: Path, task: Task, seed: int) -> Split:
     if "class_index" in table:
         y = torch.tensor(table["class_index"].to_numpy()).long()
 
-    def unfamiliar(name: str) -> torch.Tensor:
-        if name == "out_of_scope":
-            return x[split == name]
-        if task.known:
-            return x[~is_known & (split == "test")]
-        is_test = (read_corpus(data, name)["split"] == "test").to_numpy()
-        return torch.tensor(features(data, task.backbone, name)[is_test])
+    def unfamiliar(name: str) -> Reading:
+        source, rows = x, ~is_known & (split == "test") if name == HIDDEN else split == name
+        if not rows.any():
+            source = read(data, task.backbone, name, task.group == KEPT)
+            rows = rows_of(data, task.backbone, name)["split"] == "test"
+        return source.take(random.permutation(np.flatnonzero(rows))[:MAX_UNFAMILIAR_ROWS])
 
     others = {name: unfamiliar(name) for name in task.against}
-    others = {
-        name: rows[random.permutation(len(rows))[:MAX_UNFAMILIAR_ROWS]]
-        for name, rows in others.items()
-    }
-    classifier = own_classifier(data, task.backbone) if task.group == KEPT else None
-    return Split(x[train], y[train], x[test], y[test], others, classifier)
+    return Split(x.take(train), y[train], x.take(test), y[test], others)
+
+
+def read(data: Path, backbone: str, corpus: str, keep_classifier: bool) -> Reading:
+    reading = readings(data, backbone, corpus)
+    return reading if keep_classifier else replace(reading, logits=None)
 
 
 def _known(

@@ -1,0 +1,111 @@
+"""Detection tasks made of training splits alone, on which the evidence may be tuned.
+
+Familiar queries are training rows that the fit is not given. Unfamiliar ones are hidden classes
+(near), and the training rows of other data sets (far).
+"""
+
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from features import rows_of
+from tasks import HIDDEN, Split, read
+
+MAX_FAMILIAR, MAX_NEAR, MAX_FAR = 500, 400, 200
+CLASSES, NO_CLASSES, KEPT = "classes", "no classes", "kept"
+# (known classes, rows of each)
+TEXT_SIZES = {
+    "banking77": [(50, 10), (50, 40), (20, 30), (8, 30), (3, 25)],
+    "clinc150": [(100, 10), (110, 24), (30, 20), (5, 15), (2, 10)],
+    "ag_news": [(3, 100), (2, 30)],
+}
+PICTURE_SIZES = {
+    "cifar10": [(8, 150), (7, 20), (6, 100), (3, 120), (2, 50)],
+    "eurosat": [(7, 110), (7, 15), (4, 100), (2, 50)],
+}
+FAR = {
+    "banking77": ("clinc150",),
+    "clinc150": ("ag_news",),
+    "ag_news": ("clinc150",),
+    "sst2": ("ag_news", "clinc150"),
+    "cifar10": ("eurosat", "digits"),
+    "eurosat": ("cifar10",),
+    "imagenet_sample": ("cifar10", "eurosat", "digits"),
+}
+
+
+@dataclass(frozen=True)
+class TrainingTask:
+    backbone: str
+    corpus: str
+    known: int | None
+    per_class: int
+    kind: str = CLASSES
+    seed: int = 0
+
+    def __str__(self) -> str:
+        sizes = f"{self.known or 'all'} x {self.per_class}"
+        return f"{self.backbone}, {self.corpus}, {sizes}, {self.kind}, {self.seed}"
+
+
+def training_tasks() -> list[TrainingTask]:
+    tasks = []
+    for backbones, sizes in (
+        (("minilm", "e5-small", "distilbert"), TEXT_SIZES),
+        (("resnet18", "resnet50", "dinov2"), PICTURE_SIZES),
+    ):
+        for backbone in backbones:
+            for corpus, shapes in sizes.items():
+                tasks += [TrainingTask(backbone, corpus, *shape) for shape in shapes]
+                tasks += [TrainingTask(backbone, corpus, *s, NO_CLASSES) for s in shapes[::2][-2:]]
+    for backbone in ("resnet18", "dinov2"):  # which pictures are hidden matters much
+        for corpus, shapes in PICTURE_SIZES.items():
+            tasks += [TrainingTask(backbone, corpus, *shape, seed=1) for shape in shapes]
+    tables = [(9, 100), (9, 30), (6, 100), (3, 100)]
+    return [
+        *tasks,
+        TrainingTask("minilm", "banking77", 50, 100),
+        TrainingTask("minilm", "clinc150", 75, 80),
+        TrainingTask("minilm", "ag_news", 3, 450),
+        TrainingTask("resnet18", "cifar10", 6, 420),
+        TrainingTask("resnet18", "digits", 6, 70),
+        TrainingTask("minilm", "sst2", None, 400),
+        TrainingTask("sst2-distilbert", "sst2", None, 500, KEPT),
+        TrainingTask("sst2-distilbert", "sst2", None, 60, KEPT),
+        TrainingTask("resnet18", "imagenet_sample", None, 80, KEPT),
+        TrainingTask("resnet18", "cifar10", 6, 150, KEPT),
+        TrainingTask("resnet18", "eurosat", 6, 50, KEPT),
+        *(TrainingTask("raw", "sensorless_drive", *s, seed=i) for s in tables for i in range(3)),
+    ]
+
+
+def load_training_split(data: Path, task: TrainingTask) -> Split:
+    random = np.random.default_rng(zlib.crc32(str(task).encode()))
+    x = read(data, task.backbone, task.corpus, task.kind == KEPT)
+    rows, labels = _training_rows(data, task.backbone, task.corpus)
+    known = np.sort(random.permutation(np.unique(labels[rows]))[: task.known])
+    train, spare = [], []
+    for label in known:
+        own = random.permutation(rows[labels[rows] == label])
+        count = min(task.per_class, len(own) * 5 // 6)
+        train += list(own[:count])
+        spare += list(own[count:])
+    train, spare = np.array(train), random.permutation(spare)[:MAX_FAMILIAR]
+    unfamiliar = {}
+    if task.known:
+        hidden = rows[~np.isin(labels[rows], known)]
+        unfamiliar[HIDDEN] = x.take(random.permutation(hidden)[:MAX_NEAR])
+    for name in FAR.get(task.corpus, ()):
+        others = random.permutation(_training_rows(data, task.backbone, name)[0])[:MAX_FAR]
+        unfamiliar[name] = read(data, task.backbone, name, task.kind == KEPT).take(others)
+    y, spare_y = (torch.tensor(np.searchsorted(known, labels[part])) for part in (train, spare))
+    return Split(x.take(train), y, x.take(spare), spare_y, unfamiliar)
+
+
+def _training_rows(data: Path, backbone: str, corpus: str) -> tuple[np.ndarray, np.ndarray]:
+    table = rows_of(data, backbone, corpus)
+    if corpus == "imagenet_sample":  # one picture a class; the odd rows are its training split
+        return np.arange(1, len(table), 2), np.zeros(len(table))
+    return np.flatnonzero(table["split"] == "train"), table["label"].to_numpy()
