@@ -20,6 +20,8 @@ def read_corpus(data: Path, name: str) -> pd.DataFrame:
     folder = data / name
     if name == "digits":
         return _digits()
+    if name == "street_crops":
+        return _street_crops(read_corpus(data, "camvid"))
     if name in ("clinc150", "banking77"):
         parts = [_csv(path).assign(split=path.stem) for path in sorted(folder.glob("*.csv"))]
         return pd.concat(parts, ignore_index=True)
@@ -71,4 +73,18 @@ def _digits() -> pd.DataFrame:
         Image.fromarray((pixels * 255 / 16).astype(np.uint8)).save(buffer, "PNG")
         blobs.append(buffer.getvalue())
     split = np.where(np.arange(len(blobs)) % 3 == 0, "test", "train")
-    return pd.DataFrame({"image": blobs, "label": digits.target, "split": split})
+    pixels = {f"x{index}": column for index, column in enumerate(digits.data.T)}
+    return pd.DataFrame({"image": blobs, "label": digits.target, "split": split, **pixels})
+
+
+def _street_crops(frames: pd.DataFrame, count: int = 200) -> pd.DataFrame:
+    """Bits of training frames, sized and encoded as CIFAR-10 is: strays of a mild kind for it."""
+    pictures = inputs_of(frames[frames["split"] == "train"])
+    random, blobs = np.random.default_rng(0), []
+    for index in random.integers(len(pictures), size=count):
+        picture, side = pictures[index], int(random.integers(16, 64))
+        left, top = (int(random.integers(size - side)) for size in picture.size)
+        buffer = io.BytesIO()
+        picture.crop((left, top, left + side, top + side)).resize((32, 32)).save(buffer, "JPEG")
+        blobs.append(buffer.getvalue())
+    return pd.DataFrame({"image": blobs, "label": "street", "split": "train"})

@@ -15,6 +15,8 @@ from tasks import HIDDEN, Split, read
 
 MAX_FAMILIAR, MAX_NEAR, MAX_FAR = 500, 400, 200
 CLASSES, NO_CLASSES, KEPT = "classes", "no classes", "kept"
+# The known classes are dealt into three labels, each of which then has several modes.
+MERGED = "classes merged"
 # (known classes, rows of each)
 TEXT_SIZES = {
     "banking77": [(50, 10), (50, 40), (20, 30), (8, 30), (3, 25)],
@@ -30,7 +32,7 @@ FAR = {
     "clinc150": ("ag_news",),
     "ag_news": ("clinc150",),
     "sst2": ("ag_news", "clinc150"),
-    "cifar10": ("eurosat", "digits"),
+    "cifar10": ("eurosat", "digits", "street_crops"),
     "eurosat": ("cifar10",),
     "imagenet_sample": ("cifar10", "eurosat", "digits"),
 }
@@ -63,6 +65,9 @@ def training_tasks() -> list[TrainingTask]:
     for backbone in ("resnet18", "dinov2"):  # which pictures are hidden matters much
         for corpus, shapes in PICTURE_SIZES.items():
             tasks += [TrainingTask(backbone, corpus, *shape, seed=1) for shape in shapes]
+    for backbone in ("minilm", "distilbert"):
+        tasks += [TrainingTask(backbone, "banking77", 30, 30, MERGED)]
+        tasks += [TrainingTask(backbone, "clinc150", 45, 20, MERGED)]
     tables = [(9, 100), (9, 30), (6, 100), (3, 100)]
     return [
         *tasks,
@@ -78,6 +83,7 @@ def training_tasks() -> list[TrainingTask]:
         TrainingTask("resnet18", "cifar10", 6, 150, KEPT),
         TrainingTask("resnet18", "eurosat", 6, 50, KEPT),
         *(TrainingTask("raw", "sensorless_drive", *s, seed=i) for s in tables for i in range(3)),
+        *(TrainingTask("raw", "digits", *s, seed=i) for s in tables[1:] for i in range(2)),
     ]
 
 
@@ -101,6 +107,8 @@ def load_training_split(data: Path, task: TrainingTask) -> Split:
         others = random.permutation(_training_rows(data, task.backbone, name)[0])[:MAX_FAR]
         unfamiliar[name] = read(data, task.backbone, name, task.kind == KEPT).take(others)
     y, spare_y = (torch.tensor(np.searchsorted(known, labels[part])) for part in (train, spare))
+    if task.kind == MERGED:
+        y, spare_y = y % 3, spare_y % 3
     return Split(x.take(train), y, x.take(spare), spare_y, unfamiliar)
 
 
