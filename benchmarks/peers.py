@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -187,9 +188,22 @@ def _laplace(probe: nn.Linear, x: Tensor, y: Tensor, q: Tensor) -> Tensor:
     laplace = Laplace(model, "classification", "last_layer", "kron")
     laplace.fit(DataLoader(TensorDataset(x, y), batch_size=4096))
     laplace.optimize_prior_precision(pred_type="glm", method="marglik")
-    if probe.out_features > 12:  # the closed form's Jacobians grow with the square of this
+    if probe.out_features > 12:  # the package's Jacobians grow with the square of this
         return laplace(q, pred_type="nn", link_approx="mc", n_samples=50)
-    return torch.cat([laplace(part, link_approx="probit") for part in q.split(64)])
+    probs = _probit(laplace.posterior_precision, probe(q), q)
+    torch.testing.assert_close(probs[:8], laplace(q[:8], link_approx="probit"), atol=1e-3, rtol=0)
+    return probs
+
+
+def _probit(precision: Any, logits: Tensor, q: Tensor) -> Tensor:
+    """The package's probit approximation, from the Kronecker factors instead of Jacobians."""
+    (out_axes, in_axes), (bias_axes,) = precision.eigenvectors
+    (out_values, in_values), (bias_values,) = precision.eigenvalues
+    prior, bias_prior = precision.deltas.expand(2)
+    inverse = 1 / (torch.outer(in_values, out_values) + prior)
+    variances = (q @ in_axes).square() @ inverse @ out_axes.square().T
+    variances += bias_axes.square() @ (1 / (bias_values + bias_prior))
+    return (logits / (1 + np.pi / 8 * variances).sqrt()).softmax(1)
 
 
 def _train(module: nn.Module, loss: object, x: Tensor, y: Tensor, rate: float) -> None:

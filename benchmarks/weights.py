@@ -1,6 +1,6 @@
 """Fits the weights of the evidence on training splits, and shows what each term is worth.
 
-A term's worth is the mean AUROC that is lost when the weights are fitted again without it.
+A term's worth is the AUROC that is lost when the weights are fitted again without it.
 """
 
 import math
@@ -118,15 +118,16 @@ def report(pairs: list[Pair], sets: list[str], names: list[str], write: bool) ->
     # Sets that a task blends share one scale, so that the printed weights blend as these do.
     together = used.any(2).float()
     scales = ((together.T @ together > 0) * weights.sum(1)).amax(1)
-    columns = [[f"{x:.2f}" for x in row] for row in weights / scales[:, None]]
-    for term in range(len(names)):
+    rows = []
+    for term, name in enumerate(names):
         without = fit_weights(pairs, allowed.index_fill(1, torch.tensor(term), 0))
-        for index, column in enumerate(columns):
-            own = [pair for pair, x in zip(pairs, together, strict=True) if x[index]]
-            worth = mean_auroc(own, weights) - mean_auroc(own, without)
-            column[term] = f"{column[term]} ({worth:+.2f})" if allowed[index, term] else ""
-    rows = zip(names, *columns, strict=True)
-    publish("weights", markdown(["Weight (worth)", *sets], rows), write)
+        own = [pair for pair, x in zip(pairs, used, strict=True) if x[:, term].any()]
+        worth = mean_auroc(own, weights) - mean_auroc(own, without)
+        most = 100 * max(pair.auroc(weights) - pair.auroc(without) for pair in own)
+        shares = zip(weights[:, term] / scales, allowed[:, term], strict=True)
+        shown = [f"{share:.2f}" if applies else "" for share, applies in shares]
+        rows.append([name, *shown, f"{worth:+.2f}", f"{most:+.1f}"])
+    publish("weights", markdown(["Weight", *sets, "Mean worth", "Greatest worth"], rows), write)
 
     rows = []
     for backbone in dict.fromkeys(pair.task.backbone for pair in pairs):
