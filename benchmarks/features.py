@@ -17,8 +17,8 @@ import transformers
 from corpora import inputs_of, known_classes, read_corpus
 
 import natpn_head as natpn
-from natpn_head.inputs.batches import similar_rows
-from natpn_head.rows import Reading
+from natpn_head.encoding.batches import similar_rows
+from natpn_head.data.rows import Reading
 
 CACHE = Path(os.environ.get("NATPN_BENCHMARK_CACHE", "~/.cache/natpn-benchmarks")).expanduser()
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 import natpn_head as natpn
 from natpn_head.adapter import Encoded
-from natpn_head.rows import Reading
+from natpn_head.data.rows import Reading
 
 
 class Replay(natpn.Adapter):

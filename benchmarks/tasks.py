@@ -8,7 +8,7 @@ import torch
 from corpora import known_classes
 from features import readings, rows_of
 
-from natpn_head.rows import Reading
+from natpn_head.data.rows import Reading
 
 MAX_TEST_ROWS, MAX_UNFAMILIAR_ROWS, CLASS_SPLITS = 2000, 1000, 3
 MAIN, FEW, KEPT = "28 pairs", "2 to 6 classes", "kept classifier"

@@ -17,7 +17,7 @@ from torch import Tensor
 from training_tasks import KEPT, NO_CLASSES, TrainingTask, load_training_split, training_tasks
 
 from natpn_head.evaluation.metrics import auroc
-from natpn_head.training.term_weights import MANY_FROM
+from natpn_head.fitting.term_weights import MANY_FROM
 
 # Far strays are easier and less telling, so together they count half as much as hidden classes.
 FAR_SHARE = 0.5
