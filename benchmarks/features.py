@@ -17,14 +17,15 @@ import transformers
 from corpora import inputs_of, known_classes, read_corpus
 
 import natpn_head as natpn
-from natpn_head.encoding.batches import similar_rows
 from natpn_head.data.rows import Reading
+from natpn_head.encoding.batches import similar_rows
 
 CACHE = Path(os.environ.get("NATPN_BENCHMARK_CACHE", "~/.cache/natpn-benchmarks")).expanduser()
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 TEXT_MODELS = {
     "minilm": MINILM,
+    "minilm-whole": MINILM,  # without a cap on the rows
     "distilbert": "distilbert/distilbert-base-uncased",
     "e5-small": "intfloat/e5-small-v2",
     "mpnet": "sentence-transformers/all-mpnet-base-v2",

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from natpn_head.basics.limits import share
 from natpn_head.basics.notices import warn
 from natpn_head.basics.text_table import format_table
 from natpn_head.calibration import DECISIONS, Calibration, rows_needed
@@ -182,6 +184,34 @@ class Prediction:
         low, high = self.predictive.central(tail)
         return low, high
 
+    def credible_interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
+        """Gives (low, high), between which a head fitted on many more rows would answer.
+
+        It is about the predicted class's probability, each label's for multi-label, or the mean.
+        It narrows as the head gets more rows, and widens away from them.
+
+        Args:
+            level: For how many inputs it should hold that answer.
+
+        >>> low, high = p.credible_interval(0.9)
+        >>> high - low > 0.5
+        tensor([False,  True])
+        """
+        family, scores, doubt = self._family, self._scores, self._calibration.doubt
+        reach = NormalDist().inv_cdf(0.5 + share("level", level) / 2)
+        if doubt is None:
+            warn(
+                "This head has not measured how much its fits disagree, so these intervals are too "
+                "narrow. That takes the default recipe, a decoder of its own and a new fit or update."
+            )
+        centre = family.opened(scores.estimate, self.log_evidence, scores.value)
+        prior_share = (family.log_prior_evidence - self.log_evidence).sigmoid()
+        variance = (
+            prior_share[..., None] if family.shape else prior_share
+        ) * family.prior_doubt() ** 2
+        deviation = (variance + (0 if doubt is None else doubt**2)).sqrt().to(centre.dtype)
+        return family.closed(centre - reach * deviation, centre + reach * deviation)
+
     def label_sets(self, level: float = 0.9) -> list[Any]:
         """Gives each row's possible labels, the likeliest first.
 
@@ -234,8 +264,7 @@ class Prediction:
 
     def _conformal_bound(self, level: float) -> Tensor | None:
         """None where the posterior must speak for itself."""
-        if not 0 < level < 1:
-            raise ValueError(f"level={level!r} is not valid; use a share such as 0.9.")
+        level = share("level", level)
         bound, rows = self._calibration.conformal_bound(level), len(self._calibration.nonconformity)
         if bound is not None or rows == 0:
             return bound

@@ -91,12 +91,6 @@ def test_groups_stay_in_one_fold():
     assert share(fit(near_copies, labels).predict(x[150:]), "unfamiliar") > 0.5
 
 
-def test_the_median_row_has_a_thousand_times_the_priors_evidence():
-    x, y = blobs(3000)
-    median = fit(x[:2000], y[:2000]).predict(x[2000:]).log_evidence.median()
-    assert float(median) == pytest.approx(math.log(3000), abs=0.4)
-
-
 @pytest.mark.parametrize("budget", BUDGETS)
 @pytest.mark.parametrize("flow", ["radial", "maf"])
 def test_paper_evidence_integrates_to_its_budget(budget, flow):

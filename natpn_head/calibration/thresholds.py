@@ -36,6 +36,7 @@ class Calibration(Part):
 
     Rows are ranked by their log evidence plus their predicted class's entry in `allowances`.
     `sharpening` multiplies a kept classifier's logits, so that its confidence is calibrated.
+    `doubt` is the deviation behind credible intervals, on the family's open scale.
     """
 
     name = "calibration"
@@ -44,6 +45,7 @@ class Calibration(Part):
     floors: Tensor  # for the evidence, the shift score and the confidence
     signals: Tensor  # (rows, sum of signal_widths)
     allowances: Tensor | None  # (C,)
+    doubt: Tensor | None  # (*shape)
 
     def __init__(
         self,
@@ -57,11 +59,12 @@ class Calibration(Part):
         guaranteed: bool = False,
         allowances: Tensor | None = None,
         sharpening: float | None = None,
+        doubt: Tensor | None = None,
     ) -> None:
         super().__init__()
         self.false_alarm, self.max_error, self.guaranteed = false_alarm, max_error, guaranteed
         self.signal_widths, self.sharpening = signal_widths, sharpening
-        self.keep(allowances=allowances)
+        self.keep(allowances=allowances, doubt=doubt)
         self.keep(evidence=evidence, nonconformity=nonconformity, floors=floors, signals=signals)
 
     @classmethod
@@ -115,6 +118,7 @@ class Calibration(Part):
             [],
             members[0].false_alarm,
             allowances=members[0].on_cpu().allowances,
+            doubt=members[0].on_cpu().doubt,
         )
 
     def with_confidence_floor(self, floor: float) -> Self:

@@ -157,6 +157,21 @@ class Family(Part, ABC):
         """(..., *shape) sizes of the prediction errors."""
         return (values - targets).abs()
 
+    def opened(self, estimate: Tensor, log_evidence: Tensor, value: Tensor) -> Tensor:
+        """The mean, or the probability of `value`, on a scale without bounds."""
+        return self.value(estimate, log_evidence)
+
+    def closed(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """An interval, back from that scale."""
+        return low, high
+
+    def open_gap(self, first: Tensor, second: Tensor) -> Tensor:
+        return first - second
+
+    def prior_doubt(self) -> Tensor:
+        """The deviation on that scale before any row is seen; by default a uniform chance's."""
+        return torch.tensor(math.pi / math.sqrt(3))
+
     def width(self, low: Tensor, high: Tensor) -> Tensor:
         return high - low
 
@@ -189,6 +204,12 @@ class ClassFamily(Family):
     @abstractmethod
     def confidence(self, probs: Tensor) -> Tensor:
         """(...) probability that the prediction is right."""
+
+    def opened(self, estimate: Tensor, log_evidence: Tensor, value: Tensor) -> Tensor:
+        return self.logits(estimate, log_evidence)
+
+    def closed(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        return low.sigmoid(), high.sigmoid()
 
     def label_scores(self, estimate: Tensor, log_evidence: Tensor) -> Tensor:
         """(..., C) nonconformity of each label; −∞ for those that every set must hold."""

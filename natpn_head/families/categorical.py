@@ -76,6 +76,12 @@ class CategoricalFamily(ClassFamily):
     def probs(self, estimate: Tensor, log_evidence: Tensor) -> Tensor:
         return self.logits(estimate, log_evidence).exp()
 
+    def opened(self, estimate: Tensor, log_evidence: Tensor, value: Tensor) -> Tensor:
+        log_probs, own = self.logits(estimate, log_evidence), value[..., None]
+        return log_probs.gather(-1, own)[..., 0] - log_probs.scatter(-1, own, -math.inf).logsumexp(
+            -1
+        )
+
     def confidence(self, probs: Tensor) -> Tensor:
         return probs.amax(-1)
 

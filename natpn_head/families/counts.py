@@ -103,6 +103,15 @@ class CountFamily(Family):
     def statistics(self, targets: Tensor) -> Tensor:
         return targets.log()[..., None]
 
+    def opened(self, estimate: Tensor, log_evidence: Tensor, value: Tensor) -> Tensor:
+        return self.value(estimate, log_evidence).log()
+
+    def closed(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        return low.exp(), high.exp()
+
+    def prior_doubt(self) -> Tensor:
+        return (self.prior_variance / self.prior_mean.square()).log1p().sqrt()
+
     def pseudo_counts(self, estimate: Tensor, log_evidence: Tensor) -> tuple[Tensor, Tensor]:
         """n₀χ₀ + nχ and n₀ + n."""
         n0 = torch.as_tensor(self.log_prior_evidence).exp()

@@ -188,5 +188,8 @@ class NormalFamily(Family):
         share = (-functional.softplus(math.log(PRIOR_EVIDENCE) - log_evidence)).exp()
         return centre + self._per_target(share).to(centre.dtype) * (estimate[..., 0] - centre)
 
+    def prior_doubt(self) -> Tensor:
+        return self._units(self.log_spread)[1]
+
     def target_entropy(self, estimate: Tensor) -> Tensor:
         return 0.5 * (1 + LOG_2PI + estimate[..., 1])

@@ -190,6 +190,13 @@ class VonMisesFamily(Family):
     def errors(self, values: Tensor, targets: Tensor) -> Tensor:
         return wrap(values - targets).abs()
 
+    def closed(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        excess = ((high - low) / 2 - (math.pi - 1e-5)).clamp(min=0)  # past the whole circle
+        return wrap(low + excess), wrap(high - excess)
+
+    def open_gap(self, first: Tensor, second: Tensor) -> Tensor:
+        return wrap(first - second)
+
     def width(self, low: Tensor, high: Tensor) -> Tensor:
         return torch.remainder(high - low, 2 * math.pi)
 

@@ -36,11 +36,10 @@ class Fitted:
 
 
 def fit_banks(
-    sample: Sample, folds: Folds, classes: Tensor | None, random: Generator
+    sample: Sample, folds: Folds, masks: list[Tensor], classes: Tensor | None, random: Generator
 ) -> tuple[list[Fitted], Tensor]:
-    """One bank per fold and then the one of all rows; and how much each view counts."""
+    """One bank per mask of rows, the first of which are the folds'; and how much each view counts."""
     table, groups = sample.table, 0 * sample.strata if classes is None else classes
-    masks = [*folds.training()[: folds.count], torch.ones(len(table), dtype=torch.bool)]
 
     def views_of(rows: Tensor) -> Tensor:
         return stacked_views(

@@ -9,6 +9,7 @@ from torch import Tensor
 from natpn_head.families import Family
 from natpn_head.fitting.cross_fitting import cross_fit
 from natpn_head.fitting.decoder import Design, fit_decoders, tempered_loss
+from natpn_head.fitting.doubt import doubt_of
 from natpn_head.fitting.folds import Folds, make_folds
 from natpn_head.fitting.recipe import Candidate, Recipe
 from natpn_head.fitting.spread import fit_lift_and_spread, fit_spread
@@ -17,7 +18,8 @@ from natpn_head.network import PosteriorNetwork
 # A fitted head is sure of its own rows. At this temperature all of them still give a gradient.
 SOFTENING = 4.0
 # The votes' shares in the logits that held-out rows choose among; the linear decoder has the rest.
-VOTE_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
+VOTE_SHARES = (0.0, 0.25, 0.5, 0.7, 0.85, 1.0)
+USUAL_VOTE_SHARE = 0.75
 # Votes lie between 0 and 1, so the search for their temperature starts from this factor.
 VOTE_SCALE = 4.0
 
@@ -36,13 +38,21 @@ class ClosedForm(Recipe):
         crossed, candidates = cross_fit(sample, folds, self.context), []
         for family, decoders in zip(families, fitted, strict=True):
             decoder, outputs, weight = decoders.final, decoders.outputs[folds.scored], 0.0
+            halves = decoders.halves
             if self.uses_votes and crossed.votes is not None and decoder is not None:
                 rest, weight = _blend(family, outputs, crossed.votes, sample.strata[folds.scored])
                 decoder = decoder.replace(weight=rest * decoder.weight, bias=rest * decoder.bias)
                 outputs = rest * outputs + weight * crossed.votes
+                if halves is not None and crossed.half_votes is not None:
+                    halves = rest * halves + weight * crossed.half_votes
             width = sample.table.latent.shape[1]
             network = PosteriorNetwork(width, family, None, decoder, crossed.evidence, weight)
-            candidates.append(self._levelled(network, outputs, crossed.log_evidence, folds))
+            candidate = self._levelled(network, outputs, crossed.log_evidence, folds)
+            if halves is not None and len(folds.scored_by(0)):
+                first = folds.assignment[folds.scored] == 0
+                doubt = doubt_of(family, halves, outputs[first], candidate.log_evidence[first])
+                candidate = replace(candidate, doubt=doubt)
+            candidates.append(candidate)
         return candidates
 
     def around(self, trained: PosteriorNetwork, folds: Folds) -> Candidate:
@@ -82,13 +92,16 @@ class ClosedForm(Recipe):
 
 
 def _blend(family: Family, logits: Tensor, votes: Tensor, targets: Tensor) -> tuple[float, float]:
-    """The factors on held-out linear logits and on votes, under which the labels are likeliest."""
+    """The factors on held-out linear logits and on votes, that predict the labels best."""
     scale = VOTE_SCALE * tempered_loss(family, VOTE_SCALE * votes, targets)[1]
 
     def loss(share: float) -> float:
-        found = tempered_loss(family, (1 - share) * logits + share * scale * votes, targets)[0]
-        # Worth about a row: few rows cannot tell, and then the two together are safest.
-        return found + 4 * (share - 0.5) ** 2 / len(targets)
+        """The Brier score, which follows accuracy more closely than the log loss does."""
+        mixed = (1 - share) * logits + share * scale * votes
+        probs = (tempered_loss(family, mixed, targets)[1] * mixed).softmax(1)
+        brier = (probs - family.members(targets).float()).square().sum(1).mean()
+        # Few rows cannot tell, and then mostly votes are safest.
+        return float(brier) + 4 * (share - USUAL_VOTE_SHARE) ** 2 / len(targets)
 
     share = min(VOTE_SHARES, key=loss)
     return 1 - share, share * scale

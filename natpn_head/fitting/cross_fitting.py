@@ -33,6 +33,8 @@ class CrossFit:
     evidence: Evidence
     log_evidence: Tensor
     votes: Tensor | None
+    # (2, rows, C): of the fits on `Folds.halves`, for the rows that the first fold scores.
+    half_votes: Tensor | None
 
 
 def cross_fit(sample: Sample, folds: Folds, context: Context) -> CrossFit:
@@ -47,15 +49,21 @@ def cross_fit(sample: Sample, folds: Folds, context: Context) -> CrossFit:
     classes, is_calibrated = strata if by_class else None, settings.budget == "calibrated"
     masks = [*folds.training()[: folds.count], torch.ones(len(table), dtype=torch.bool)]
     banks: list[Fitted | None] = [None] * len(masks)
-    view_shares, votes = torch.ones(1), None
+    view_shares, votes, half_votes = torch.ones(1), None, None
+    halves = list(folds.halves) if by_class and folds.halves is not None else []
     if is_calibrated:
-        found, view_shares = fit_banks(sample, folds, classes, context.random)
-        banks = list(found)
+        found, view_shares = fit_banks(sample, folds, masks + halves, classes, context.random)
+        banks = list(found[: len(masks)])
     left_out = [folds.scored_by(fold) for fold in range(max(folds.count, 1))]
     order = torch.cat(left_out).argsort()
     if banks[0] is not None and banks[0].bank.votes is not None:
         pairs = [(fit.bank, table.take(rows)) for fit, rows in zip(found, left_out, strict=False)]
         votes = torch.cat([bank(rows.latent, rows.layers).votes for bank, rows in pairs])[order]
+        if halves:
+            first = pairs[0][1]
+            half_votes = torch.stack(
+                [fit.bank(first.latent, first.layers).votes for fit in found[-2:]]
+            )
     typical_votes = None if votes is None else _typical(votes, strata[folds.scored])
 
     each: list[Evidence] = []
@@ -94,7 +102,7 @@ def cross_fit(sample: Sample, folds: Folds, context: Context) -> CrossFit:
             _weigh_strays(evidence, scores, sample.strays)
     else:
         evidence.offset += BUDGETS[settings.budget] * evidence.terms[0].density.base.weight.shape[1]
-    return CrossFit(evidence, scores @ evidence.weights + evidence.offset, votes)
+    return CrossFit(evidence, scores @ evidence.weights + evidence.offset, votes, half_votes)
 
 
 @torch.no_grad()

@@ -15,7 +15,7 @@ from natpn_head.fitting.sample import Sample
 
 PENALTY_STEP = 4.0
 MAX_PENALTY_STEPS = 14
-SEARCH_ITERATIONS, FINAL_ITERATIONS = 12, 30
+SEARCH_ITERATIONS, FINAL_ITERATIONS, HALF_ITERATIONS = 12, 30, 20
 # Without held-out rows: this many steps down from a penalty that leaves the outputs near zero.
 BLIND_STEPS = 5
 # Rows × width × outputs of one solve; past it the decoder takes a random share of the rows.
@@ -30,6 +30,8 @@ class Decoders:
     final: Affine | None
     # (N, outputs): for a held-out row, from the fold that did not see it.
     outputs: Tensor
+    # (2, rows, outputs): of the fits on `Folds.halves`, for the rows that the first fold scores.
+    halves: Tensor | None = None
 
 
 class Design:
@@ -63,12 +65,15 @@ def fit_decoders(
     if not stages:
         return Decoders(None, outputs)
     weights = sample.row_weights() * table.labelled
-    blocks = []
+    blocks, unseen = [], folds.scored_by(0)
+    halves = outputs[unseen].expand(2, -1, -1)
     for width in stages:
         block = _fit_stage(family, design, table.targets, outputs, weights, folds, width, random)
-        outputs = torch.cat([outputs, folds.pick(_predict(design.rotated, block[1:]))], 1)
-        blocks.append(block)
-    return Decoders(design.affine(torch.cat(blocks, -1)[0]), outputs)
+        outputs = torch.cat([outputs, folds.pick(_predict(design.rotated, block[3:]))], 1)
+        halves = torch.cat([halves, _predict(design.rotated[unseen], block[1:3])], -1)
+        blocks.append(block[0])
+    is_measured = folds.halves is not None and table.logits is None
+    return Decoders(design.affine(torch.cat(blocks, -1)), outputs, halves if is_measured else None)
 
 
 def tempered_loss(family: Family, logits: Tensor, targets: Tensor) -> tuple[float, float]:
@@ -104,11 +109,11 @@ def _fit_stage(
     width: int,
     random: Generator,
 ) -> Tensor:
-    """(1 + folds, 1 + rank, width) coefficients: of all rows, then of each fold."""
+    """(3 + folds, 1 + rank, width) coefficients: of all rows, of each half, then of each fold."""
     training = folds.training()
     coefficients = torch.zeros(len(training), 1 + len(design.variances), width)
     if not weights.any():
-        return coefficients[:1].expand(1 + len(training), -1, -1)
+        return coefficients[:1].expand(3 + len(training), -1, -1)
     rows = weights.nonzero()[:, 0]
     affordable = max(int(MAX_WORK / coefficients[0].numel()), 20 * width)
     if len(rows) > affordable:
@@ -145,7 +150,10 @@ def _fit_stage(
         penalty /= PENALTY_STEP ** _vertex_offset(losses)
     start = coefficients.mean(0, keepdim=True)
     final = problem.solve(start, weights[None, rows], penalty, FINAL_ITERATIONS)
-    return factor * torch.cat([final, coefficients])
+    halves = coefficients[:1].expand(2, -1, -1)
+    if folds.halves is not None:
+        halves = problem.solve(halves, (folds.halves * weights)[:, rows], penalty, HALF_ITERATIONS)
+    return factor * torch.cat([final, halves, coefficients])
 
 
 def _vertex_offset(losses: list[float]) -> float:

@@ -28,6 +28,7 @@ class Fit:
     sketching: Tensor
     held_out: Scores
     rows: Tensor
+    doubt: Tensor | None
 
 
 @training_modes()
@@ -60,4 +61,6 @@ def fit_head(
         scores = with_signals(scores, rows, sketching)
     unseen = slice(None if folds.count else 0)
     indices = tame[folds.scored][unseen]
-    return Fit(labels, given, network, shift, sketching, scores.take(unseen), indices)
+    return Fit(
+        labels, given, network, shift, sketching, scores.take(unseen), indices, candidate.doubt
+    )

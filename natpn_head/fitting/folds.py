@@ -16,6 +16,7 @@ FOLDS = 5
 # Enough to place a 5% threshold within a point; further folds would only cost time.
 ENOUGH_HELD_OUT = 2000
 MAX_FOLD_ROWS = 5000
+MIN_BUNDLES_TO_HALVE = 5
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Folds:
     count: int
     # (N,) mask of held-out rows in which the classes have their shares among all rows.
     fair: Tensor | None = None
+    # (2, N) masks that share out the rows beside the first fold; None where they are too few.
+    halves: Tensor | None = None
 
     @property
     def held(self) -> Tensor:
@@ -73,7 +76,14 @@ def make_folds(sample: Sample, per_position: bool, random: Generator, folds: int
     assignment = torch.where(assignment < 0, -1, torch.searchsorted(used, assignment))
     count = min(len(used), int((sizes.cumsum(0) < ENOUGH_HELD_OUT).sum()) + 1)
     made = Folds(assignment, min(len(used), FOLDS) if per_position else count)
-    return replace(made, fair=_fair_share(sample, made.held, random))
+    halves = None
+    if made.count and int(bundles.max()) >= MIN_BUNDLES_TO_HALVE:
+        # Dealt anew among these rows alone, so that each half gets its share of every class.
+        rest = (assignment != 0).nonzero()[:, 0]
+        side = deal(bundles[rest].unique(return_inverse=True)[1], sample.strata[rest], 2, random)
+        halves = torch.zeros(2, len(table), dtype=torch.bool)
+        halves[side, rest] = True
+    return replace(made, fair=_fair_share(sample, made.held, random), halves=halves)
 
 
 def bundles_of(links: list[Tensor]) -> Tensor:

@@ -24,6 +24,8 @@ class Candidate:
     outputs: Tensor
     log_evidence: Tensor
     log_loss: float
+    # See doubt.py. None where it was not measured.
+    doubt: Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,7 @@ def calibrate(
     distinct = scores.take(torch.from_numpy(np.unique(scores.keys.numpy(), return_index=True)[1]))
     _require_rows(false_alarm, len(distinct.flat()), "distinct rows")
     calibration = Calibration.of(family, scores, false_alarm, earlier.allowances)
+    calibration = calibration.replace(doubt=earlier.doubt)
     if not labelled:
         calibration = calibration.replace(nonconformity=earlier.nonconformity)
     if max_error is not None:

@@ -37,7 +37,10 @@ def refresh(scorer: OneScorer, inputs: Any, labels: Any, groups: Any, run: Pass)
     network = fitted.network.replace(
         bottleneck=state.network.bottleneck, decoder=state.network.decoder
     )
-    fitted, is_tuned = replace(fitted, network=network), state.is_tuned or changed
+    fitted, is_tuned = (
+        replace(fitted, network=network, doubt=state.calibration.on_cpu().doubt),
+        state.is_tuned or changed,
+    )
     new = state_of(fitted, encoder, context, trained, state.columns, is_tuned, state)
     if changed or memory.kept is None:
         return new

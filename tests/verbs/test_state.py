@@ -42,7 +42,7 @@ def test_a_refresh_on_one_class_does_not_make_update_forget_the_others():
 
 def test_update_is_refused_where_no_labelled_latent_is_left():
     model = natpn.attach(mlp(8)).fit(X, Y, **QUIET).unfreeze()
-    step(model, Y)
+    step(model)
     model.refresh(FRESH, **QUIET)
     with pytest.raises(RuntimeError, match="labelled rows"):
         model.update(X[:5], Y[:5], **QUIET)
