@@ -2,6 +2,7 @@
 
 A route is JSON. `layer` and `side` name a hooked tensor, or `layer` is None and the latent is in the
 result of `run`; `channels_first` gives its layout and `pooling` how its positions are joined.
+`layers` lists the earlier blocks that are read as well, each as its mean over the real positions.
 """
 
 import threading
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from natpn_adapters import statistics as shift_statistics
+from natpn_adapters.layers import choose_layers, stack_layers
 from natpn_adapters.pooling import POOLINGS, mask_for, pool
 from natpn_adapters.taps import Taps
 from natpn_adapters.tracing import PROBE_ROWS, Trace, agree
@@ -87,16 +89,17 @@ class HookedAdapter(Adapter):
                 return
             batch = self.place(self.collate([example] * PROBE_ROWS))
             route, trace = self.find_route(batch, per_position)
-            main, early = self.main_input(batch), None
-            if not per_position:
-                early = trace.early_layer(None if main.is_floating_point() else main.shape[-1])
+            main = self.main_input(batch)
+            length = None if main.is_floating_point() else main.shape[-1]
             route = {
                 "layer": None,
                 "channels_first": False,
                 "pooling": ["mean"],
                 **route,
-                "early": early,
+                "early": None if per_position else trace.early_layer(length),
             }
+            if not per_position:
+                route["layers"] = choose_layers(trace, self.blocks(), route["layer"], length)
             if self.pooling not in (None, "none"):
                 route["pooling"] = [self.pooling]
             earlier, self.plan = self.plan, {**self.plan, mode: route}
@@ -133,7 +136,8 @@ class HookedAdapter(Adapter):
     def follow_plan(self) -> None:
         for mode in map(mode_of, (False, True)):
             route = self.plan.get(mode) or {}
-            for role, place in ((mode, route), ("early", route.get("early") or {})):
+            places = {mode: route, "early": route.get("early") or {}, **_layer_roles(route)}
+            for role, place in places.items():
                 if place.get("layer") is not None:
                     self._taps.place(role, self.core.get_submodule(place["layer"]), place)
 
@@ -151,12 +155,16 @@ class HookedAdapter(Adapter):
         route = self.plan[mode]
         early = statistics and route["early"] is not None
         roles = [mode] * (route["layer"] is not None) + ["early"] * early
-        (features, logits), heard = self._taps.listen(roles, self.run, batch, route)
+        blocks, given_mask = _layer_roles(route), self.mask_of(batch)
+        # LayerDrop skips blocks at random in training.
+        roles += [] if self.core.training else blocks
+        (features, logits), heard = self._taps.listen(
+            roles, list(blocks), given_mask, self.run, batch, route
+        )
         tapped_input, tapped_output = heard.get(mode, (None, None))
         if route["layer"] is not None:
             features = tapped_input if route["side"] == "input" else tapped_output
         features, logits = self.arrange(batch, route, features, logits, tapped_output)
-        given_mask = self.mask_of(batch)
         mask = mask_for(features, given_mask)
         logits = logits if self.keep_classifier else None
         if per_position:
@@ -166,12 +174,17 @@ class HookedAdapter(Adapter):
                 raise ValueError('This classifier labels positions; attach with pooling="none".')
             logits = logits.reshape(logits.shape[0], -1)
         latent = pool(features, mask, route["pooling"])
+        layers = None
+        if blocks:
+            pooled = [heard[role] and heard[role][1] for role in blocks]
+            layers = stack_layers(pooled, route["layers"], latent)
         if not early:
-            return Reading(latent=latent, logits=logits)
+            return Reading(latent=latent, logits=logits, layers=layers)
         activations = heard["early"][1]
         return Reading(
             latent=latent,
             logits=logits,
+            layers=layers,
             input_statistics=shift_statistics.of_input(self.main_input(batch), given_mask),
             early_statistics=shift_statistics.of_early_layer(
                 activations, mask_for(activations, given_mask)
@@ -243,6 +256,10 @@ def repeated_blocks(root: nn.Module) -> list[nn.Module]:
     large.sort(key=len)
     chosen = set(large[-1] if large else [])
     return [module for module in root.modules() if module in chosen]
+
+
+def _layer_roles(route: Route) -> dict[str, Route]:
+    return {f"block {place['layer']}": place for place in route.get("layers", [])}
 
 
 def _channels_last(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -10,9 +10,11 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from natpn_adapters.pooling import mask_for, pool
 from natpn_adapters.statistics import thinned
 
 
@@ -20,6 +22,7 @@ class _Listening(threading.local):
     def __init__(self) -> None:
         self.owner = ""
         self.heard: dict[str, Any] = {}
+        self.mask: Tensor | None = None
 
 
 _listening = _Listening()
@@ -49,11 +52,23 @@ def _record(
     if _listening.owner != owner or role not in _listening.heard:
         return
     result = first_tensor(output)
+    if result is not None and "width" in place:
+        _listening.heard[role] = (None, _pooled(result, place["channels_first"]))
+        return
     if result is not None and role == "early":
         result = thinned(result, place["channels_first"])
     # Copied, because an in-place activation may follow.
     kept = None if result is None else result.clone()
     _listening.heard[role] = (first_tensor([args, kwargs]), kept)
+
+
+def _pooled(output: Tensor, channels_first: bool) -> Tensor:
+    """Pooled at once, so that no block's whole output is copied or kept."""
+    # Without gradients, since a checkpointed block is run again while nobody listens.
+    features = output.detach().movedim(1, -1) if channels_first else output.detach()
+    if features.ndim == 2:
+        return features.to(torch.promote_types(features.dtype, torch.float32), copy=True)
+    return pool(features, mask_for(features, _listening.mask), ["mean"])
 
 
 class Taps:
@@ -70,15 +85,21 @@ class Taps:
         while self._handles:
             self._handles.popitem()[1].remove()
 
-    def listen(self, roles: list[str], call: Any, *args: Any) -> tuple[Any, dict[str, Any]]:
-        """The call's result, and each role's (input, output) in its last firing."""
-        earlier = _listening.owner, _listening.heard
-        heard: dict[str, Any] = dict.fromkeys(roles)
-        _listening.owner, _listening.heard = self._owner, heard
+    def listen(
+        self, roles: list[str], optional: list[str], mask: Tensor | None, call: Any, *args: Any
+    ) -> tuple[Any, dict[str, Any]]:
+        """The call's result, and each role's (input, output) in its last firing.
+
+        The output of a place that states its `width` is its mean over the positions in `mask`.
+        An `optional` role that did not fire is None.
+        """
+        earlier = _listening.owner, _listening.heard, _listening.mask
+        heard: dict[str, Any] = dict.fromkeys([*roles, *optional])
+        _listening.owner, _listening.heard, _listening.mask = self._owner, heard, mask
         try:
             result = call(*args)
         finally:
-            _listening.owner, _listening.heard = earlier
+            _listening.owner, _listening.heard, _listening.mask = earlier
         for role in roles:
             if heard[role] is None:
                 raise RuntimeError(

@@ -65,6 +65,7 @@ class Reading(Rows):
 
     `latent` is (B, D), or (B, *grid, D) per token or pixel, where `mask` (B, *grid) marks the real
     positions. `logits` are a kept classifier's. The statistics, each (B, S), feed the shift signal.
+    `layers` (B, L, W) are the pooled outputs of earlier blocks, shallow to deep, padded with zeros.
     """
 
     latent: Tensor
@@ -72,6 +73,7 @@ class Reading(Rows):
     mask: Tensor | None = None
     input_statistics: Tensor | None = None
     early_statistics: Tensor | None = None
+    layers: Tensor | None = None
 
     def statistics(self) -> dict[str, Tensor]:
         named = {"input": self.input_statistics, "early layer": self.early_statistics}
