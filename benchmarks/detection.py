@@ -1,6 +1,6 @@
 """The default head against every peer, on cached readings.
 
-The tasks set aside run only when `--only` names them.
+The tasks set aside, and the slow paper preset, run only when `--only` names them.
 """
 
 import json
@@ -72,16 +72,18 @@ def cached(folder: str, key: str, run: Callable[[], list[dict]] | None) -> list[
     return json.loads(path.read_text()) if path.exists() else []
 
 
-def run_task(data: Path, task: Task, seed: int) -> list[dict]:
+def run_task(data: Path, task: Task, seed: int, with_paper: bool) -> list[dict]:
     """The peers are slow and do not change, so their figures are kept with the features.
 
-    Those of the first release are shown where the cache has them; see docs/benchmarks.md.
+    Those of the first release are shown where the cache has them.
     """
     split, key = load_split(data, task, seed), f"{task}, split {seed}"
     rows = run_ours(OURS, split)
     print(key, *(f"{row['auroc']:.3f}" for row in rows), flush=True)
     rows += cached("peers", key, lambda: measure_peers(task, split))
-    rows += cached("paper", key, lambda: run_ours(PAPER, split, natpn.HeadConfig.paper(epochs=40)))
+    if with_paper:
+        paper = natpn.HeadConfig.paper(epochs=40)
+        rows += cached("paper", key, lambda: run_ours(PAPER, split, paper))
     rows += cached("released", key, None)
     return [row | {"group": task.group, "task": str(task), "seed": seed} for row in rows]
 
@@ -156,13 +158,13 @@ def _leads(means: pd.DataFrame, aurocs: pd.DataFrame, peers: pd.DataFrame) -> st
 
 
 def main() -> None:
-    options = arguments(__doc__, GROUPS, default=[name for name in GROUPS if name != "aside"])
+    options = arguments(__doc__, [*GROUPS, "paper"], default=["main", "few", "kept", "other"])
     tasks = [task for task in all_tasks() if task.group in map(GROUPS.get, options.only)]
     rows = [
         row
         for task in tasks
         for seed in range(task.splits)
-        for row in run_task(options.data, task, seed)
+        for row in run_task(options.data, task, seed, "paper" in options.only)
     ]
     summarise(pd.DataFrame(rows), options.write)
 
