@@ -20,10 +20,13 @@ SIZES, QUERIES, LEVEL = (10, 50, 200), 600, 0.9
 FITTED_ON = [
     ("minilm", "banking77", 6),
     ("minilm", "banking77", None),
-    ("distilbert", "clinc150", 3),
+    ("minilm", "ag_news", None),
+    ("minilm", "sst2", None),
+    ("distilbert", "ag_news", None),
     ("e5-small", "banking77", 2),
     ("resnet18", "eurosat", 2),
     ("resnet18", "eurosat", None),
+    ("resnet18", "cifar10", None),
     ("dinov2", "cifar10", None),
     ("raw", "sensorless_drive", None),
 ]
@@ -48,12 +51,14 @@ def pairs(
     x = natpn.Reading(latent=x.latent, layers=x.layers)
     labels = np.unique(table["label"].astype(str), return_inverse=True)[1] % (merged or len(table))
     train = random.permutation(np.flatnonzero(table["split"] == "train"))
-    queries = random.permutation(np.flatnonzero(table["split"] == split))[:QUERIES]
+    queries = random.permutation(np.flatnonzero(table["split"] == split))[
+        : min(QUERIES, len(train) // 6)
+    ]
     by_class = [
         train[(labels[train] == c) & ~np.isin(train, queries)] for c in np.unique(labels[train])
     ]
     for size in SIZES:
-        if enough := [rows for rows in by_class if len(rows) >= 6 * size]:
+        if len(enough := [rows for rows in by_class if len(rows) >= 6 * size]) > 1:
             asked = x.take(queries[np.isin(labels[queries], [labels[rows[0]] for rows in enough])])
             few, many = (
                 np.concatenate([rows[part] for rows in enough])
