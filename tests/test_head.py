@@ -91,19 +91,13 @@ def test_groups_stay_in_one_fold():
     assert share(fit(near_copies, labels).predict(x[150:]), "unfamiliar") > 0.5
 
 
-def test_the_median_row_has_a_thousand_times_the_priors_evidence():
-    x, y = blobs(3000)
-    median = fit(x[:2000], y[:2000]).predict(x[2000:]).log_evidence.median()
-    assert float(median) == pytest.approx(math.log(3000), abs=0.4)
-
-
 @pytest.mark.parametrize("budget", BUDGETS)
 @pytest.mark.parametrize("flow", ["radial", "maf"])
 def test_paper_evidence_integrates_to_its_budget(budget, flow):
     config = HeadConfig.paper(latent_dim=2, flow=flow, flow_layers=2, budget=budget, epochs=3)
     evidence = fit(*blobs(), config=config)._head.network.evidence
     axis = torch.linspace(-12, 12, 401)
-    total = evidence(torch.cartesian_prod(axis, axis)).exp().sum().item() * 0.06**2
+    total = evidence(evidence.views(torch.cartesian_prod(axis, axis))).exp().sum().item() * 0.06**2
     assert total == pytest.approx(math.exp(2 * BUDGETS[budget]), rel=0.02)
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from natpn_head.basics.text_table import format_value
 from natpn_head.data.ids import unpacked
+from natpn_head.data.rows import STATISTICS, statistics_of
 from natpn_head.fitting.sample import Sample
 from natpn_head.network import ShiftSignal
 from natpn_head.review.junk import is_like_a_stray
@@ -17,6 +18,7 @@ from natpn_head.review.traffic import Traffic, plain_values
 SHIFTS = {
     "input": "Its form, such as length, colour or loudness, is unusual",
     "early layer": "Its texture or style, as the first layers see it, is unusual",
+    "detail": "Its sharpness or fine detail is unusual",
 }
 
 
@@ -46,11 +48,7 @@ def _signals(traffic: Traffic, shift: ShiftSignal | None) -> dict[str, Tensor]:
     signals, calibration = {"evidence": p.familiarity}, p._calibration
     reference = calibration.reference_signals() if calibration.signal_widths else {}
     if shift is not None and all(name in reference for name in shift.names):
-        statistics = {
-            "input": p._scores.input_statistics,
-            "early layer": p._scores.early_statistics,
-        }
-        own = shift.terms({name: x for name, x in statistics.items() if x is not None})
+        own = shift.terms(statistics_of(p._scores))
         for name, usual, terms in zip(shift.names, shift.terms(reference).T, own.T, strict=True):
             signals[name] = _share_as_low(usual, terms.nan_to_num(-torch.inf))
     if p.confidence is not None and calibration.outcomes is not None:
@@ -81,10 +79,10 @@ def _reason(traffic: Traffic, row: int, signals: dict[str, float], is_like_stray
         what = "It is like a known stray" if is_like_stray else "It is unlike the training rows"
         return f"{what}: {_few(signals['evidence'])} have so little evidence."
     if p.decision[row] == "shifted":
-        if not (names := [name for name in SHIFTS if name in signals]):
+        if not (names := [name for name in signals if name in STATISTICS]):
             return "Its content is familiar, but its form, texture or style is unusual."
         name = min(names, key=lambda name: signals[name])
-        return f"{SHIFTS[name]}: {_few(signals[name])} are so far out."
+        return f"{SHIFTS.get(name, 'Its form is unusual')}: {_few(signals[name])} are so far out."
     if p.probs is None or p.confidence is None:
         return "It is like the training rows."
     if p.decision[row] == "accept":

@@ -147,6 +147,8 @@ def state_of(
 
     It keeps what `calibrate` set in an `earlier` one, as far as that can carry over.
     """
+    if not encoder.shifts_matter():
+        fitted = replace(fitted, shift=None, held_out=replace(fitted.held_out, shift=None))
     network, held_out, rate, factor = fitted.network, fitted.held_out, DEFAULT_FALSE_ALARM, None
     if earlier is not None and len(held_out) >= rows_needed(earlier.calibration.false_alarm):
         rate = earlier.calibration.false_alarm
@@ -155,6 +157,7 @@ def state_of(
         factor *= float((network.family.log_spread - earlier.network.family.log_spread.cpu()).exp())
     held_out = replace(held_out, estimate=sharpened(held_out.estimate, factor))
     calibration = Calibration.of(network.family, held_out, rate, allowances_of(fitted))
+    calibration = calibration.replace(doubt=fitted.doubt)
     if earlier is not None:
         floor = float(earlier.calibration.floors[2])
         calibration = calibration.replace(sharpening=factor).with_confidence_floor(floor)

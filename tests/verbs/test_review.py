@@ -63,7 +63,7 @@ def test_explain_names_the_signal_of_a_shift():
     model = natpn.attach(vision_model()).fit(*pictures(90), **QUIET)
     flat = [ImageOps.posterize(picture, 1) for picture in pictures(6, seed=1)[0]]
     for why in model.explain(flat, **QUIET):
-        assert list(why.signals) == ["evidence", "input", "early layer", "confidence"]
+        assert {"evidence", "input", "early layer", "confidence"} <= why.signals.keys()
         assert why.signals["input"] < 0.05
         assert (why.decision == "shifted") == ("is unusual" in why.reason)
 
