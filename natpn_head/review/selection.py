@@ -8,6 +8,7 @@ from torch import Tensor
 from natpn_head.fitting.sample import Sample
 from natpn_head.review.grouping import new_groups
 from natpn_head.review.junk import STRAY_DEVIATIONS, far_and_lone, is_like_a_stray, isolation
+from natpn_head.review.results import Discovery
 from natpn_head.review.space import Space
 from natpn_head.review.traffic import Traffic
 
@@ -16,15 +17,14 @@ DOUBT_POWER = 4
 CANDIDATES_PER_PICK, MIN_CANDIDATES = 10, 1000
 # A tight group far from the training rows may be a new class or one kind of junk. Labels tell.
 FAR_SHARE, PICKS_PER_FAR_GROUP = 0.08, 2
+# A person is shown this many examples of each group, and no accepted input of more confidence.
+CENTRAL, SURE = 3, 0.9
 
 
 def worth_labelling(traffic: Traffic, sample: Sample, n: int) -> Tensor:
     """n positions, or all. Junk, copies and rows that the head has fill what is left, in that order."""
-    table, latent, doubt = sample.table, traffic.latent, _doubt(traffic)
-    is_first = torch.zeros(len(traffic), dtype=torch.bool)
-    is_first[traffic.distinct()[0]] = True
-    had = [table.keys[table.labelled], *([] if sample.strays is None else [sample.strays.keys])]
-    is_had = torch.isin(traffic.keys, torch.cat(had))
+    latent, doubt = traffic.latent, _doubt(traffic)
+    is_first, is_had = _is_first(traffic), _is_had(traffic, sample)
     is_open = is_first & ~is_had & traffic.readable
     far = far_and_lone(sample, latent)[0]
     is_junk = far | is_like_a_stray(sample, latent)
@@ -40,6 +40,32 @@ def worth_labelling(traffic: Traffic, sample: Sample, n: int) -> Tensor:
     chosen = torch.cat([rows, probes])
     rest = order[tiers[order].argsort(stable=True)]
     return torch.cat([chosen, rest[~torch.isin(rest, chosen)]])[:n]
+
+
+def worth_a_look(traffic: Traffic, sample: Sample, found: Discovery, most: int) -> Tensor:
+    """For a person to read, group by group: central examples, the picks, and some of the junk."""
+    p, groups = traffic.prediction, torch.tensor(found.groups)
+    is_open = ~_is_had(traffic, sample) & _is_first(traffic) & traffic.readable
+    is_sure = torch.from_numpy(p.decision == "accept") & (groups < 0)
+    if p.confidence is not None:
+        is_sure &= p.confidence > SURE
+    central = [row for rank in range(CENTRAL) for x in found for row in x.examples[rank : rank + 1]]
+    is_odd = traffic.is_unfamiliar & (groups < 0) & is_open
+    odd = (is_odd & ~is_like_a_stray(sample, traffic.latent)).nonzero()[:, 0]
+    odd = odd[p.log_evidence[odd].argsort()][: most // 10]
+    picks = worth_labelling(traffic, sample, most)
+    wanted = dict.fromkeys([*central[: most // 2], *odd.tolist(), *picks.tolist()])
+    rows = torch.tensor([row for row in wanted if is_open[row] and not is_sure[row]][:most]).long()
+    return rows[(groups[rows] % (len(found) + 1)).argsort(stable=True)]
+
+
+def _is_first(traffic: Traffic) -> Tensor:
+    return torch.zeros(len(traffic), dtype=torch.bool).index_fill(0, traffic.distinct()[0], True)
+
+
+def _is_had(traffic: Traffic, sample: Sample) -> Tensor:
+    had = [sample.table.keys[sample.table.labelled], *([sample.strays.keys] if sample.strays else [])]
+    return torch.isin(traffic.keys, torch.cat(had))
 
 
 def _doubt(traffic: Traffic) -> Tensor:

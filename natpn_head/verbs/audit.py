@@ -1,6 +1,11 @@
 """`audit`: the remembered rows, the most suspect first."""
 
+from typing import Any
+
 from natpn_head.basics.notices import warn
+from natpn_head.data.ids import Id, unpacked
+from natpn_head.encoding.batches import Pass, encoded_batches
+from natpn_head.encoding.encoder import Backbone
 from natpn_head.review.results import Audit
 from natpn_head.review.suspects import audit_of
 from natpn_head.verbs.review import rows_to_compare
@@ -21,3 +26,15 @@ def audit(scorer: OneScorer) -> Audit:
             "the frozen backbone finds more."
         )
     return audit_of(sample, scorer.labels, scorer.family.on_cpu(), scorer.context())
+
+
+def positions_of_rows(scorer: OneScorer, inputs: Any) -> dict[Id, int]:
+    """Where each remembered row is among these inputs, by their hashes; the backbone does not run."""
+    assert isinstance(scorer.encoder, Backbone)
+    table, places = rows_to_compare(scorer, "audit").table, dict[int, int]()
+    run = Pass(32, False, keyed=True)
+    for batch in encoded_batches(scorer.encoder.adapter, scorer.source(inputs), run):
+        assert batch.keys is not None
+        places |= dict(zip(batch.keys.tolist(), batch.indices, strict=True))
+    rows = zip(unpacked(table.row_ids()), table.keys.tolist(), strict=True)
+    return {row_id: places[key] for row_id, key in rows if key in places}

@@ -1,0 +1,140 @@
+"""`natpn review` and `natpn audit`: tables of rows for a person to look at and to label."""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from natpn_head.basics.notices import warn
+from natpn_head.cli import output
+from natpn_head.cli.commands import check_paths, data_for, free_name, open_head, say
+from natpn_head.cli.data import Data
+from natpn_head.cli.layout import Layout, Record, folded, is_blank
+from natpn_head.data.images import UnreadableImageError, open_image
+from natpn_head.encoding.batches import Pass
+from natpn_head.review.selection import worth_a_look
+from natpn_head.verbs.audit import positions_of_rows
+from natpn_head.verbs.review import discover_in, explain_traffic, read_traffic, rows_to_compare
+
+NEIGHBOURS = 3
+REVIEWED = ["value", "decision", "group", "keywords", "reason", "neighbours"]
+AUDITED = ["problem", "score", "old_label", "suggestion"]
+
+
+def review(
+    head: str,
+    path: Path,
+    layout: Layout,
+    out: Path,
+    most: int,
+    batch_size: int,
+    device: str,
+    backbone: str | None,
+) -> None:
+    output.check_ending(out)
+    check_paths(path, out)
+    model = open_head(head, backbone, device)
+    scorer, data = model._scorer(), data_for(model, path, layout)
+    sample = rows_to_compare(scorer, "review")
+    records, inputs = _usable(data)
+    # One pass of the backbone serves discover, select and explain.
+    source, traffic = read_traffic(scorer, inputs, "review", Pass(batch_size, True))
+    found = discover_in(traffic, sample, partial(scorer.encoder.display, source))
+    rows = worth_a_look(traffic, sample, found, most)
+    table = []
+    for row, why in zip(rows.tolist(), explain_traffic(scorer, traffic.take(rows), NEIGHBOURS), strict=True):
+        group = found[found.groups[row]] if found.groups[row] >= 0 else None
+        cells = {"value": why.value, "decision": why.decision, "reason": why.reason}
+        cells |= {"neighbours": "; ".join(map(str, why.neighbours))}
+        if group is not None:
+            cells |= {"group": group.group, "keywords": ", ".join(group.keywords)}
+        table.append((_own_cells(data, records[row], inputs[row], out), cells))
+    _write(out, [], records[0], table, [*REVIEWED, "label"])
+    print(found if found else "There are no new groups.")
+    say(
+        f"Wrote {len(table):,} of {len(inputs):,} rows to {out}. In its label column, type a class "
+        f'or "junk", or nothing; then run: natpn update {head} {out}'
+    )
+
+
+def audit(head: str, path: Path | None, layout: Layout, out: Path, backbone: str | None) -> None:
+    output.check_ending(out)
+    check_paths(path or Path(), out)
+    model = open_head(head, backbone, "cpu")
+    own: dict[Any, dict[str, Any]] = {}
+    records: list[Record] = []
+    if path is not None:
+        data = data_for(model, path, layout, "train")
+        records, inputs = _usable(data)
+        places = positions_of_rows(model._scorer(), inputs)
+        if not places:
+            raise ValueError(f"{data.name} holds none of the rows that {head} was fitted on.")
+        own = {key: _own_cells(data, records[at], inputs[at], out) for key, at in places.items()}
+    found, table = model.audit(), []
+    for row in found:
+        if row.problem:
+            values = (row.id, row.problem, round(row.score, 3), row.label, row.suggestion)
+            table.append((own.get(row.id, {}), dict(zip(["id", *AUDITED], values, strict=True))))
+    _write(out, ["id"], records[0] if records else Record("", {}), table, [*AUDITED, "label"])
+    print(found)
+    say(
+        f'Wrote {len(table):,} rows to {out}. In its label column, type a class, "junk" or "drop", '
+        f"or nothing; then run: natpn update {head} {out}"
+    )
+
+
+def _usable(data: Data) -> tuple[list[Record], list[Any]]:
+    """Traffic is not curated, so a blank text or a broken picture is only left out."""
+    records, inputs, skipped = [], [], []
+    for record, item in data:
+        data.id_of(record)
+        if not is_blank(item) and (not data.images or _opens(item)):
+            records.append(record)
+            inputs.append(item)
+        else:
+            skipped.append(record.place)
+    if not records:
+        raise ValueError(f"{data.name} holds no inputs.")
+    if skipped:
+        warn(f"{len(skipped)} blank or unreadable input(s) are left out, from {skipped[0]} on.")
+    return records, inputs
+
+
+def _opens(image: Any) -> bool:
+    try:
+        open_image(image)
+    except UnreadableImageError:
+        return False
+    return True
+
+
+def _own_cells(data: Data, record: Record, item: Any, out: Path) -> dict[str, Any]:
+    """A picture's path is relative to its table, so it is written anew for ours."""
+    if not data.images:
+        return record.cells
+    if not isinstance(item, str | Path):
+        raise ValueError(
+            f"{data.name} holds the pictures themselves, which a spreadsheet cannot show. Save "
+            "them as files, and give their folder."
+        )
+    place = os.path.relpath(Path(item).resolve(), out.resolve().parent)
+    return {name: place if data.is_input(name) else cell for name, cell in record.cells.items()}
+
+
+def _write(
+    out: Path,
+    before: list[str],
+    first: Record,
+    table: list[tuple[dict[str, Any], dict[str, Any]]],
+    after: list[str],
+) -> None:
+    """The data's own columns go between ours."""
+    own = dict.fromkeys([*first.cells, *(name for cells, _ in table for name in cells)])
+    # Columns are read in any letter case, and those of the other table would mislead `update`.
+    taken = {*before, *after, "neighbours", "suggestion"}
+    clashing = [name for name in own if folded(name) in taken]
+    renamed = {name: free_name(name, [*clashing, *taken], own) for name in own}
+    with output.row_writer(out, [*before, *renamed.values(), *after]) as write:
+        for cells, ours in table:
+            theirs = {renamed[name]: cell for name, cell in cells.items()}
+            write(dict.fromkeys(before) | theirs | dict.fromkeys(after) | ours)

@@ -1,0 +1,76 @@
+"""Reads back the tables that `natpn review` and `natpn audit` wrote, once a person has filled them in."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from natpn_head.cli.data import Data, cell_of, has_column, key_of
+from natpn_head.cli.label_cells import parse_labels
+from natpn_head.cli.layout import Layout, Record, folded, is_blank
+from natpn_head.cli.output import FORMULA
+
+# The columns by which `natpn update` knows each table.
+REVIEW_COLUMNS, AUDIT_COLUMNS = ("reason", "neighbours"), ("id", "problem", "suggestion")
+# What the label column may hold beside labels. A class of the same name goes first.
+JUNK, DROP = "junk", "drop"
+
+
+class Sheet(Data):
+    """Like any data, unless it is one of our tables: then, only its rows that have a `mark`."""
+
+    def __init__(self, path: Path, layout: Layout, model: Any) -> None:
+        super().__init__(path, layout, model._adapter.takes_images(), "train")
+        self._classes = {folded(str(name)) for name in model.classes or []}
+        first = None if self._records.is_folder else next(iter(self._records), None)
+        self.is_review, self.is_audit = (
+            first is not None and all(has_column(first, name) for name in names)
+            for names in (REVIEW_COLUMNS, AUDIT_COLUMNS)
+        )
+
+    def __iter__(self) -> Iterator[tuple[Record, Any]]:
+        if not self.is_review:
+            return super().__iter__()
+        return ((record, self._input_of(record)) for record in self.marked(None))
+
+    def marked(self, mark: str | None) -> list[Record]:
+        """The rows marked as `JUNK` or `DROP`; or with None, those that were given a label."""
+        found = []
+        for record in self._records:
+            if not has_column(record, self._label):
+                raise ValueError(f"{record.place} has no column {self._label!r} to fill in.")
+            cell = cell_of(record, self._label)
+            if not is_blank(cell) and self._mark_of(cell) == mark:
+                cells = {name: _unescaped(value) for name, value in record.cells.items()}
+                found.append(Record(record.place, cells))
+        return found
+
+    def strays(self) -> list[Any]:
+        """The inputs of the rows marked as junk, as far as the table has them."""
+        rows = [x for x in self.marked(JUNK) if not is_blank(cell_of(x, self._input))]
+        if self.is_review and len(rows) < len(self.marked(JUNK)):
+            raise ValueError(f"{self.name} lacks the {self._input} of a row that is marked as junk.")
+        return list(map(self._input_of, rows))
+
+    def dropped_ids(self) -> list[Any]:
+        return [key_of(x, "id", "that row") for mark in (JUNK, DROP) for x in self.marked(mark)]
+
+    def corrections(self, task: str, known: list[Any]) -> dict[Any, Any]:
+        rows = self.marked(None)
+        ids = [key_of(record, "id", "that row") for record in rows]
+        if len(set(ids)) < len(ids):
+            raise ValueError(f"{self.name} labels an id twice. Leave one of its rows empty.")
+        cells = [(record.place, cell_of(record, self._label)) for record in rows]
+        labels = parse_labels(cells, task, known, self._layout.decimal) if rows else []
+        return dict(zip(ids, labels, strict=True))
+
+    def _mark_of(self, cell: Any) -> str | None:
+        word = folded(str(cell))
+        if word in self._classes:
+            return None
+        return next((mark for mark in (JUNK, DROP) if word in (mark, f"({mark})")), None)
+
+
+def _unescaped(cell: Any) -> Any:
+    """Without the apostrophe that kept a spreadsheet from running it."""
+    is_escaped = isinstance(cell, str) and cell.startswith("'") and FORMULA.match(cell[1:])
+    return cell[1:] if is_escaped else cell
