@@ -142,7 +142,9 @@ def _labelling(task: Task, way: str, step: int, seed: int) -> tuple[list[float],
         if way == "select":
             rows = rows[head.select(pool[rows], step, progress=False)]
         elif way == "margin":
-            best, second = head.predict(pool[rows]).probs.topk(2).values.numpy().T
+            # The decoder's own softmax: by `probs`, which junk flattens, it would pick little else.
+            probs = head.predict(pool[rows])._scores.estimate.exp()
+            best, second = probs.topk(2).values.numpy().T
             rows = rows[(best - second).argsort()[:step]]
         else:
             rows = random.permutation(rows)[:step]

@@ -20,11 +20,13 @@ from natpn_head.review.traffic import Traffic
 NEIGHBOURS = 15
 MIN_REFERENCE, REFERENCE_PER_INPUT, MAX_ROWS = 30, 3, 3000
 # Hidden classes of texts and pictures had mean scores of −0.8 to −1.8, and deviations near 0.8.
-TYPICAL_MEAN, MEAN_SPREAD, DEVIATION, CROWDING_DEVIATION = -1.5, 0.6, 0.8, 0.9
+TYPICAL_MEAN, MEAN_SPREAD, DEVIATION, CROWDING_DEVIATION = -1.5, 0.4, 0.85, 0.9
 EVIDENCE_MEANS, CROWDING_MEANS = (-3.3, -0.6, 10), (-2.7, -0.3, 7)
+# Fresh familiar inputs score about this far from the reference rows, beyond what chance gives.
+OFFSET_SPREAD = 0.12
 # What the grid leaves out: the error in the share is this over the root of the reference rows,
 # and this part of the share itself.
-REFERENCE_ERROR, MODEL_ERROR = 0.6, 0.1
+REFERENCE_ERROR, MODEL_ERROR = 0.7, 0.17
 DEVIATIONS_90 = 1.645
 
 
@@ -43,15 +45,24 @@ def novelty_of(traffic: Traffic, sample: Sample | None) -> Novelty:
     evidence = torch.special.ndtri(traffic.prediction.familiarity.float() - 0.5 / (reference + 1))
     means = torch.linspace(*EVIDENCE_MEANS)
     # The prior has heavy tails, since junk lies much further out than a new class.
-    log_prior = -1.5 * (((means - TYPICAL_MEAN) / MEAN_SPREAD).square() / 2).log1p()
-    ratios = _ratios(evidence, means, DEVIATION)
-    if sample is not None and (crowding := _crowding(traffic, sample)) is not None:
+    log_prior = -1.5 * (((means - _typical_mean(traffic)) / MEAN_SPREAD).square() / 2).log1p()
+    offsets = torch.linspace(-1.5, 1.5, 4) * math.sqrt(OFFSET_SPREAD**2 + 1 / max(reference, 1))
+    crowding = None if sample is None else _crowding(traffic, sample)
+    # Only the second score can tell an offset of all familiar inputs from a share of new ones.
+    others = torch.ones(1, len(traffic))
+    if crowding is None:
+        offsets = torch.zeros(1)
+    else:
         others = _ratios(crowding, torch.linspace(*CROWDING_MEANS), CROWDING_DEVIATION)
-        ratios = (ratios[:, None] * others).flatten(0, 1)
-        log_prior = log_prior.repeat_interleave(len(others))
+    some = at_most(len(traffic), MAX_ROWS)
+    own = torch.stack([_ratios(evidence - offset, means, DEVIATION) for offset in offsets])
+    ratios = (own[:, :, None] * others).flatten(0, 2)
     ratios[:, ~traffic.readable] = 1e9
-    shares, some = torch.linspace(0, 1, 101), ratios[:, at_most(len(traffic), MAX_ROWS)]
-    fits = torch.stack([(1 - share + share * some).log().sum(1) for share in shares])
+    of_offsets = -0.5 * (evidence[some] - offsets[:, None]).square().sum(1)
+    of_offsets -= 0.5 * (1.5 * offsets / offsets[-1].clamp(min=1e-9)).square()
+    log_prior = (of_offsets[:, None] + log_prior).flatten().repeat_interleave(len(others))
+    shares, counted = torch.linspace(0, 1, 51), ratios[:, some]
+    fits = torch.stack([(1 - share + share * counted).log().sum(1) for share in shares])
     posterior = (fits + log_prior).flatten().softmax(0).view_as(fits)
     share = float(posterior.sum(1) @ shares)
     variance = float(posterior.sum(1) @ (shares - share).square())
@@ -75,6 +86,14 @@ def estimates(traffic: Traffic, sample: Sample | None) -> tuple[Estimate | None,
     noise = sum((right * (1 - right) + 1 / count) / count for count in rows)
     deviation = math.sqrt((right * novelty.deviation) ** 2 + (1 - novelty.share) ** 2 * noise)
     return share, _estimate((1 - novelty.share) * right, deviation)
+
+
+def _typical_mean(traffic: Traffic) -> float:
+    """New classes stand out about as well as the known ones do from each other."""
+    outcomes = traffic.prediction._calibration.outcomes
+    if outcomes is None or not traffic.prediction._family.strata:
+        return TYPICAL_MEAN
+    return -float((1.2 * torch.special.ndtri(outcomes[:, 1].mean())).clamp(0.8, 1.8))
 
 
 def _estimate(value: float, deviation: float) -> Estimate:

@@ -1,6 +1,7 @@
 """Which training rows are wrong: mislabelled, stray, or a copy of a row with another label."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -21,6 +22,8 @@ from natpn_head.review.space import Space, nearest
 from natpn_head.review.traffic import plain_values
 
 VOTERS, CANDIDATES = 10, 32
+# With this share of wrong labels, a decoder that is fitted without them finds more of the rest.
+SECOND_ROUND_FROM = 0.03
 # Where a score reaches a half: a number's robust deviations, and the odds against a label of a set.
 RESIDUAL_DEVIATIONS, LABEL_ODDS = 4.0, 50.0
 # Two classes overlap if this share of their rows, and this many, are taken for each other.
@@ -29,11 +32,14 @@ OVERLAP_SHARE, OVERLAP_ROWS = 0.15, 4
 
 def audit_of(sample: Sample, labels: Labels, family: Family, context: Context) -> Audit:
     table = sample.table
-    outputs, is_judged = _out_of_fold(sample, family, context)
+    decoded, is_judged = _cross_fit(sample, family, context)
+    outputs = decoded(table.labelled)
     overlaps = []
     if sample.classes:
-        wrong, suggested = _of_classes(sample, outputs)
         overlaps = _overlaps(table.targets[is_judged], outputs.argmax(1)[is_judged], labels.classes)
+        wrong, suggested = _of_classes(sample, outputs)
+        if (is_wrong := (wrong > 0.5) & is_judged).float().mean() > SECOND_ROUND_FROM:
+            wrong, suggested = _of_classes(sample, decoded(table.labelled & ~is_wrong))
     else:
         wrong, suggested = _of_others(table.targets, family, family.link(outputs), labels)
     wrong = wrong * is_judged
@@ -54,9 +60,10 @@ def audit_of(sample: Sample, labels: Labels, family: Family, context: Context) -
     return Audit(findings, overlaps)
 
 
-@training_modes()
-def _out_of_fold(sample: Sample, family: Family, context: Context) -> tuple[Tensor, Tensor]:
-    """The decoder's outputs for every row, and a mask of the labelled rows that it did not see."""
+def _cross_fit(
+    sample: Sample, family: Family, context: Context
+) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+    """From a mask of the labels to trust, to out-of-fold outputs; and the rows that can be judged."""
     table = replace(sample.table, pinned=torch.zeros_like(sample.table.pinned))
     sample = replace(sample, table=table)
     random = replace(context).random  # a new one, so that every audit of a head is the same
@@ -66,8 +73,13 @@ def _out_of_fold(sample: Sample, family: Family, context: Context) -> tuple[Tens
     folds = Folds(dealt, int(dealt.max()) + 1)
     if not folds.count and table.logits is None:
         warn("The rows or groups are too few to hold some out, so no label can be judged.")
-    outputs = fit_decoders(family, Design(sample), sample, folds, random).outputs.detach()
-    return outputs, table.labelled & (folds.held | (table.logits is not None))
+
+    @training_modes()
+    def decoded(trusted: Tensor) -> Tensor:
+        own = replace(sample, table=replace(table, labelled=trusted))
+        return fit_decoders(family, Design(own), own, folds, random).outputs.detach()
+
+    return decoded, table.labelled & (folds.held | (table.logits is not None))
 
 
 def _of_classes(sample: Sample, logits: Tensor) -> tuple[Tensor, Tensor]:
