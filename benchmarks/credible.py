@@ -1,6 +1,6 @@
 """Do credible intervals hold what a head on five times as many other rows says?
 
-`factor` fits DOUBT_FACTOR on training splits. `intervals` measures on test splits.
+`factor` fits DOUBT_FACTORS on training splits. `intervals` measures on test splits.
 """
 
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from replay import fitted, predicted
 from tables import arguments, markdown, publish
 
 import natpn_head as natpn
-from natpn_head.fitting.doubt import DOUBT_FACTOR
+from natpn_head.fitting.doubt import DOUBT_FACTORS
 
 SIZES, QUERIES, LEVEL = (10, 50, 200), 600, 0.9
 # (backbone, corpus, classes to merge its labels into, if it has too few rows of each)
@@ -29,6 +29,13 @@ FITTED_ON = [
     ("resnet18", "cifar10", None),
     ("dinov2", "cifar10", None),
     ("raw", "sensorless_drive", None),
+]
+# (backbone, corpus, column of real targets)
+NUMBERS = [
+    ("raw", "concrete", "strength"),
+    ("raw", "kin8nm", "y"),
+    ("minilm", "sst2", "label"),
+    ("resnet18", "eurosat", "label"),
 ]
 MEASURED_ON = [
     ("minilm-whole", "ag_news", None),
@@ -68,27 +75,57 @@ def pairs(
             yield p, better.probs.gather(1, p.probs.argmax(1, keepdim=True))[:, 0]
 
 
+def number_pairs(
+    data: Path, task: tuple[str, str, str]
+) -> Iterator[tuple[natpn.Prediction, torch.Tensor]]:
+    """The same for real targets, on training rows; a column of labels counts by its parity."""
+    table = rows_of(data, *task[:2])
+    if task[0] == "raw":
+        x = natpn.Reading(
+            latent=torch.tensor(table.drop(columns=[task[2], "split"]).to_numpy("f4"))
+        )
+    else:
+        x = readings(data, *task[:2])
+    x, y = natpn.Reading(latent=x.latent, layers=x.layers), table[task[2]]
+    y = y.to_numpy() if y.dtype == float else y.factorize()[0] % 2.0
+    rows = np.flatnonzero(table["split"] == "train")
+    queries, train = np.split(np.random.default_rng(0).permutation(rows), [200])
+    for size in (30, 60, 120):
+        p, better = (
+            predicted(fitted(x.take(r), y[r], task="regression"), x.take(queries))
+            for r in (train[:size], train[size : 6 * size])
+        )
+        yield p, better.value
+
+
 def held(p: natpn.Prediction, truth: torch.Tensor) -> float:
     low, high = p.credible_interval(LEVEL)
     return float(((low <= truth) & (truth <= high)).float().mean())
 
 
 def factor(data: Path) -> str:
-    """The factor at which the mean coverage is the level."""
-    found = [pair for task in FITTED_ON for pair in pairs(data, task, "train")]
-    doubts = [p._calibration.doubt / DOUBT_FACTOR for p, _ in found]
+    found = {
+        "classes": [pair for task in FITTED_ON for pair in pairs(data, task, "train")],
+        "numbers": [pair for task in NUMBERS for pair in number_pairs(data, task)],
+    }
+    rows = [
+        [kind, len(own), *_best_factor(own, DOUBT_FACTORS[kind])] for kind, own in found.items()
+    ]
+    return markdown(["Target", "Fits on training splits", "Factor", "They then cover"], rows)
+
+
+def _best_factor(found: list[tuple[natpn.Prediction, torch.Tensor]], present: float) -> list[str]:
+    """The factor at which the mean coverage is the level, and the range of coverages there."""
+    doubts = [p._calibration.doubt / present for p, _ in found]
 
     def coverages(candidate: float) -> list[float]:
         for (p, _), doubt in zip(found, doubts, strict=True):
             p._calibration.doubt = candidate * doubt
         return [held(*pair) for pair in found]
 
-    best = min(np.arange(0.3, 3, 0.05), key=lambda c: abs(np.mean(coverages(c)) - LEVEL))
+    best = min(np.arange(0.2, 3, 0.05), key=lambda c: abs(np.mean(coverages(c)) - LEVEL))
     shares = coverages(best)
-    return (
-        f"On {len(found)} fits on training splits the factor is {best:.2f}, at which they cover "
-        f"{min(shares):.0%} to {max(shares):.0%}."
-    )
+    return [f"{best:.2f}", f"{min(shares):.0%} to {max(shares):.0%}"]
 
 
 def intervals(data: Path) -> str:

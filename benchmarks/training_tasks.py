@@ -83,6 +83,11 @@ def training_tasks() -> list[TrainingTask]:
         TrainingTask("resnet18", "cifar10", 6, 150, KEPT),
         TrainingTask("resnet18", "eurosat", 6, 50, KEPT),
         *(TrainingTask("raw", "sensorless_drive", *s, seed=i) for s in tables for i in range(3)),
+        *(
+            TrainingTask("raw", c, *s, NO_CLASSES)
+            for c in ("digits", "sensorless_drive")
+            for s in tables
+        ),
         *(TrainingTask("raw", "digits", *s, seed=i) for s in tables[1:] for i in range(2)),
     ]
 

@@ -3,7 +3,6 @@
 A term's worth is the AUROC that is lost when the weights are fitted again without it.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +16,7 @@ from torch import Tensor
 from training_tasks import KEPT, NO_CLASSES, TrainingTask, load_training_split, training_tasks
 
 from natpn_head.evaluation.metrics import auroc
-from natpn_head.fitting.term_weights import MANY_FROM
+from natpn_head.fitting.shares import blend_of
 
 # Far strays are easier and less telling, so together they count half as much as hidden classes.
 FAR_SHARE = 0.5
@@ -34,15 +33,15 @@ def term_scores(task: TrainingTask, split: Split) -> Scored:
     else:
         model = fitted(split.train, None if task.kind == KEPT else split.labels)
     evidence, queries = model._head.network.evidence, split.queries
-    values = evidence.terms(queries.latent, queries.logits).detach()
+    values = evidence.scores(evidence.views(queries.latent, queries.logits, queries.layers))
     familiar = values[: len(split.test)]
-    standardised = (values - familiar.mean(0)) / familiar.std(0).clamp(min=0.5)
-    terms = dict(zip(evidence.term_names, standardised.T, strict=True))
-    terms.pop("length", None)
-    if evidence.contrast is None:
-        return terms, {"no classes" if evidence.unit else "table": 1.0}
-    many = min(math.log(evidence.contrast.classes / 2, MANY_FROM / 2), 1.0)
-    return terms, {"few classes": 1 - many, "many classes": many}
+    terms = {
+        term.name: (own - theirs.mean()) / term.unit(theirs)
+        for term, own, theirs in zip(evidence.terms, values.T, familiar.T, strict=True)
+        if term.share
+    }
+    classes = 0 if evidence.bank.votes is None else evidence.bank.votes.shape[1]
+    return terms, blend_of(classes, evidence.bank.whitener.scales is None)
 
 
 @dataclass(frozen=True)

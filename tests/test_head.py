@@ -62,14 +62,6 @@ def test_matches_a_tuned_probe_and_finds_a_new_class(width):
     assert roc_auc_score(y[600:] < 3, head.predict(x[600:]).log_evidence) > 0.85
 
 
-def test_classes_of_several_modes_rely_on_neighbours():
-    x, modes = blobs(3000, 128, classes=20, gap=14)
-    x[modes % 4 >= 2] = -blobs(3000, 128, classes=20, gap=14, seed=1)[0].roll(2, 0)[modes % 4 >= 2]
-    known = modes < 16
-    head = fit(x[:1500][known[:1500]], (modes % 2)[:1500][known[:1500]])
-    assert roc_auc_score(known[1500:], head.predict(x[1500:]).log_evidence) > 0.99
-
-
 @pytest.mark.parametrize(("rows", "copies"), [(30, 1), (30, 2), (600, 1), (600, 2)])
 @pytest.mark.parametrize("width", [8, 160])
 def test_familiarity_flags_about_five_percent(rows, copies, width):

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from natpn_head.data.rows import Scores, at_most
-from natpn_head.evaluation.baselines import distance_baselines
+from natpn_head.data.rows import Reading, Scores, at_most
+from natpn_head.evaluation.baselines import baseline_scores
 from natpn_head.evaluation.metrics import auroc
-from natpn_head.fitting.context import Context
+from natpn_head.fitting.context import Context, training_modes
 from natpn_head.fitting.fit import fit_head
 from natpn_head.fitting.sample import Sample
 from natpn_head.network import PosteriorNetwork
@@ -40,7 +40,7 @@ def compare(
     sample = state.memory.sample("evaluate")
     rows, targets = _some(familiar).with_labels()
     if unfamiliar is not None:
-        return _on(state.network.on_cpu(), sample, rows, _some(unfamiliar))
+        return _on(state.network.on_cpu(), sample, rows, _some(unfamiliar), context)
     present = targets.unique() if sample.classes else targets[:0]
     if sample.classes < 3 or len(present) < 2:
         return None
@@ -54,7 +54,7 @@ def compare(
             stand_in = fit_head(rest, state.labels.only(kept.tolist()), context).network
             seen = rows if rows.logits is None else replace(rows, logits=rows.logits[:, kept])
             is_hidden = torch.isin(targets, hidden)
-            rounds.append(_on(stand_in, rest, seen.take(~is_hidden), seen.take(is_hidden)))
+            rounds.append(_on(stand_in, rest, seen.take(~is_hidden), seen.take(is_hidden), context))
     means = {name: sum(r.aurocs[name] for r in rounds) / len(rounds) for name in rounds[0].aurocs}
     return replace(rounds[0], aurocs=means, hidden_classes=count)
 
@@ -66,20 +66,15 @@ def _some(scores: Scores) -> Scores:
 
 @torch.no_grad()
 def _on(
-    network: PosteriorNetwork, sample: Sample, familiar: Scores, unfamiliar: Scores
+    network: PosteriorNetwork,
+    sample: Sample,
+    familiar: Scores,
+    unfamiliar: Scores,
+    context: Context,
 ) -> Comparison:
-    baselines = distance_baselines(sample)
-
-    def scores_of(rows: Scores) -> dict[str, Tensor]:
-        assert rows.latent is not None
-        estimate, log_evidence = network(rows.reading())
-        scores = {OURS: log_evidence}
-        if sample.classes:
-            log_probs = estimate if rows.logits is None else rows.logits.nan_to_num()
-            # The top class's log odds rank like its probability, and do not round to ties.
-            rising = log_probs.sort(-1).values
-            scores["max softmax"] = rising[:, -1] - rising[:, :-1].logsumexp(-1)
-        return scores | {name: score(rows.latent) for name, score in baselines.items()}
-
-    high, low = scores_of(familiar), scores_of(unfamiliar)
-    return Comparison({name: auroc(high[name], low[name]) for name in high}, high[OURS], low[OURS])
+    both, known = Reading.join([familiar.reading(), unfamiliar.reading()]), len(familiar)
+    ours = torch.cat([network(both.take(rows))[1] for rows in torch.arange(len(both)).split(2048)])
+    with training_modes(), torch.no_grad():
+        scores = {OURS: ours} | baseline_scores(sample, both, context.random)
+    aurocs = {name: auroc(values[:known], values[known:]) for name, values in scores.items()}
+    return Comparison(aurocs, ours[:known], ours[known:])

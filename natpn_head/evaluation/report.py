@@ -33,6 +33,12 @@ MEANINGS = {
     "auroc": "Separation of unfamiliar inputs by our evidence",
     "auroc_max_softmax": "The same by the top softmax probability",
     "auroc_mahalanobis": "The same by Mahalanobis++",
+    "auroc_energy": "The same by the logsumexp of a linear probe",
+    "auroc_nnguide": "The same by NNGuide",
+    "auroc_vim": "The same by virtual-logit matching",
+    "auroc_fdbd": "The same by the distance to the decision boundaries",
+    "auroc_relative_mahalanobis": "The same by relative Mahalanobis++",
+    "auroc_multi_mahalanobis": "The same by Mahalanobis++ over several layers",
     "auroc_knn": "The same by the nearest training row",
 }
 

@@ -158,7 +158,7 @@ class Family(Part, ABC):
         return (values - targets).abs()
 
     def opened(self, estimate: Tensor, log_evidence: Tensor, value: Tensor) -> Tensor:
-        """The mean, or the probability of `value`, on a scale without bounds."""
+        """The mean, or the probability of `value`, on a scale where its noise is about even."""
         return self.value(estimate, log_evidence)
 
     def closed(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
@@ -169,8 +169,12 @@ class Family(Part, ABC):
         return first - second
 
     def prior_doubt(self) -> Tensor:
-        """The deviation on that scale before any row is seen; by default a uniform chance's."""
+        """The deviation on that scale before any row is seen; by default an unknown angle's."""
         return torch.tensor(math.pi / math.sqrt(3))
+
+    def unsettled(self, estimate: Tensor, log_evidence: Tensor) -> Tensor | float:
+        """A variance on that scale which fits on few rows share, so their gap does not show it."""
+        return 0.0
 
     def width(self, low: Tensor, high: Tensor) -> Tensor:
         return high - low
@@ -206,10 +210,18 @@ class ClassFamily(Family):
         """(...) probability that the prediction is right."""
 
     def opened(self, estimate: Tensor, log_evidence: Tensor, value: Tensor) -> Tensor:
-        return self.logits(estimate, log_evidence)
+        return self.probs(estimate, log_evidence).clamp(max=1).sqrt().asin()
 
     def closed(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-        return low.sigmoid(), high.sigmoid()
+        return low.clamp(min=0).sin().square(), high.clamp(max=math.pi / 2).sin().square()
+
+    def prior_doubt(self) -> Tensor:
+        return torch.tensor(0.5)
+
+    def unsettled(self, estimate: Tensor, log_evidence: Tensor) -> Tensor | float:
+        """A share of the chance of error, since more rows would settle some doubtful labels."""
+        probs = self.probs(estimate, log_evidence)
+        return 0.25 * (torch.minimum(probs, 1 - probs) if self.shape else 1 - probs.amax(-1))
 
     def label_scores(self, estimate: Tensor, log_evidence: Tensor) -> Tensor:
         """(..., C) nonconformity of each label; −∞ for those that every set must hold."""

@@ -77,10 +77,7 @@ class CategoricalFamily(ClassFamily):
         return self.logits(estimate, log_evidence).exp()
 
     def opened(self, estimate: Tensor, log_evidence: Tensor, value: Tensor) -> Tensor:
-        log_probs, own = self.logits(estimate, log_evidence), value[..., None]
-        return log_probs.gather(-1, own)[..., 0] - log_probs.scatter(-1, own, -math.inf).logsumexp(
-            -1
-        )
+        return super().opened(estimate, log_evidence, value).gather(-1, value[..., None])[..., 0]
 
     def confidence(self, probs: Tensor) -> Tensor:
         return probs.amax(-1)

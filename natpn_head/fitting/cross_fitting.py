@@ -69,6 +69,9 @@ def cross_fit(sample: Sample, folds: Folds, context: Context) -> CrossFit:
     each: list[Evidence] = []
     for fold, (mask, fitted) in enumerate(zip(masks, banks, strict=True)):
         rows = mask.nonzero()[:, 0] if fitted is None else fitted.rows
+        # A density is shipped as the first fold fitted it: on all rows it would have another scale.
+        is_shipped = bool(each) and fold == folds.count
+        latent_map = each[0].latent_map if is_shipped else _latent_map(sample, mask, by_class, context)
         training = Training(
             rows=table.take(rows),
             is_embedding=sample.is_embedding(),
@@ -78,15 +81,16 @@ def cross_fit(sample: Sample, folds: Folds, context: Context) -> CrossFit:
             bank=None if fitted is None else fitted.bank,
             view_shares=view_shares,
             typical_votes=typical_votes,
-            latent_map=_latent_map(sample, mask, by_class, context),
+            latent_map=None if is_shipped else latent_map,
             validation=folds.beside(fold)[rows],
             settings=settings,
             random=context.random,
         )
         kinds = [kind for kind in TERMS if is_calibrated or kind.is_in_density]
         terms = [term for kind in kinds if (term := kind.fit(training)) is not None]
+        terms = [each[0].terms[0], *terms] if is_shipped and latent_map else terms
         weights = torch.ones(len(terms))
-        each.append(Evidence(terms, training.latent_map, weights, torch.zeros(()), training.bank))
+        each.append(Evidence(terms, latent_map, weights, torch.zeros(()), training.bank))
         if isinstance(terms[0], LatentDensity):  # the first fold decides if learned layers help
             settings = replace(settings, flow_layers=len(terms[0].density.layers))
 

@@ -6,8 +6,8 @@ from torch import Tensor
 from natpn_head.families import Family
 
 # From the halves' disagreement to the gap between a fit on all rows and one on many more, which
-# includes the bias of the penalty. benchmarks/credible.py fits it on training splits.
-DOUBT_FACTOR = 1.0
+# includes the bias of the penalty. benchmarks/credible.py fits them on training splits.
+DOUBT_FACTORS = {"classes": 0.85, "numbers": 0.7}
 
 
 @torch.no_grad()
@@ -16,6 +16,8 @@ def doubt_of(family: Family, halves: Tensor, whole: Tensor, log_evidence: Tensor
 
     `halves` (2, N, outputs) and `whole` (N, outputs) are fits' outputs for rows that none saw.
     """
-    value = family.value(family.link(whole), log_evidence)
+    estimate = family.link(whole)
+    value = family.value(estimate, log_evidence)
     first, second = (family.opened(family.link(half), log_evidence, value) for half in halves)
-    return DOUBT_FACTOR * family.open_gap(first, second).square().mean(0).sqrt().float()
+    variance = family.open_gap(first, second).square() + family.unsettled(estimate, log_evidence)
+    return DOUBT_FACTORS["classes" if family.tempered else "numbers"] * variance.mean(0).sqrt()

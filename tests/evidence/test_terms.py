@@ -1,0 +1,138 @@
+"""Each term finds a kind of stranger that the head finds less well without it."""
+
+import pytest
+import torch
+from replay import Replay, flat
+from samples import QUIET, accuracy, blobs, share
+from sklearn.metrics import roc_auc_score
+
+import natpn_head as natpn
+from natpn_head import Reading, evidence
+from natpn_head.fitting import closed_form, cross_fitting
+from natpn_head.fitting.folds import Folds
+
+WIDTH = 128
+
+
+def fitted(rows, labels, task="classification", **options):
+    model = natpn.NatPNModel(Replay(rows, task), task, None)
+    return model.fit(flat(rows), labels, batch_size=512, **QUIET, **options)
+
+
+def separation(model, familiar, strangers):
+    scores = [
+        model.predict(flat(rows), batch_size=512).log_evidence for rows in (familiar, strangers)
+    ]
+    return roc_auc_score([1] * len(familiar) + [0] * len(strangers), torch.cat(scores))
+
+
+def layered(rows, classes, seed, gap=6.0):
+    """The classes show in the latent only. Earlier layers hold a constant and noise."""
+    x, y = blobs(rows, WIDTH, classes, seed, gap)
+    return Reading(latent=x, layers=1 + torch.randn(rows, 3, WIDTH)), y
+
+
+def of_classes(classes, strange, rows=400, gap=6.0, task="classification"):
+    (train, y), (test, _) = layered(rows, classes, 0, gap), layered(300, classes, 1, gap)
+    return train, y if task == "classification" else y.float(), task, test, strange(test)
+
+
+def new_class(test, gap=6.0):
+    x, y = blobs(20 * len(test), WIDTH, 20, seed=2, gap=gap)
+    return Reading(latent=x[y == 19], layers=test.layers)
+
+
+def one_odd_layer(test):
+    return Reading(
+        latent=test.latent,
+        layers=test.layers + torch.tensor([[0.0], [1.0], [0.0]]) * torch.randn(300, 3, WIDTH),
+    )
+
+
+def between_classes(test):
+    return Reading(latent=(test.latent + test.latent.roll(1, 0)) / 2**0.5, layers=test.layers)
+
+
+def longer(test):
+    return Reading(latent=5 * test.latent, layers=test.layers)
+
+
+def off_a_tables_plane():
+    def rows(count, noise):
+        x = torch.randn(count, 12)
+        return Reading(latent=torch.cat([x, x[:, :1] + noise * torch.randn(count, 1)], 1))
+
+    train = rows(300, 0.01)
+    return train, train.latent[:, 0], "regression", rows(300, 0.01), rows(300, 0.7)
+
+
+def a_hole_in_a_table():
+    def rows(count, radius):
+        angles = 7 * torch.rand(count)
+        return Reading(
+            latent=radius * torch.stack([angles.cos(), angles.sin()], 1)
+            + 0.01 * torch.randn(count, 2)
+        )
+
+    train = rows(150, 1.0)
+    return train, train.latent[:, 0], "regression", rows(300, 1.0), rows(300, 0.8)
+
+
+def weak_logits():
+    def rows(count, top):
+        return Reading(latent=torch.randn(count, WIDTH), logits=torch.randn(count, 900) + top)
+
+    return rows(200, 2.0), None, "classification", rows(300, 2.0), rows(300, 1.9)
+
+
+CASES = {
+    "latent": off_a_tables_plane,
+    "closeness": a_hole_in_a_table,
+    "alarm": lambda: of_classes(3, one_odd_layer),
+    "cosine": lambda: of_classes(3, new_class, task="regression"),
+    "vote": lambda: of_classes(2, between_classes, gap=8.0),
+    "subspace": lambda: of_classes(19, lambda test: new_class(test, 3.5), 900, 3.5),
+    "logits": weak_logits,
+    "length": lambda: of_classes(3, longer),
+}
+
+
+def test_every_term_has_a_case():
+    assert {*CASES, "strays"} == {term.name for term in evidence.TERMS}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_term_earns_its_place(name, monkeypatch):
+    train, labels, task, familiar, strangers = CASES[name]()
+    whole = separation(fitted(train, labels, task), familiar, strangers)
+    monkeypatch.setattr(cross_fitting, "TERMS", [t for t in evidence.TERMS if t.name != name])
+    without = separation(fitted(train, labels, task), familiar, strangers)
+    assert whole > without + 0.01, (whole, without)
+
+
+def test_classes_of_several_modes_need_the_votes(monkeypatch):
+    x, modes = blobs(1200, WIDTH, classes=4, gap=8)
+    x = x * (1 - 2 * (torch.arange(1200) // 4 % 2))[:, None]  # each class at two opposite points
+    rows = Reading(latent=x[:600])
+    assert accuracy(fitted(rows, modes[:600]).predict(x[600:]), modes[600:]) > 0.95
+    monkeypatch.setattr(closed_form, "VOTE_SHARES", (0.0,))
+    assert accuracy(fitted(rows, modes[:600]).predict(x[600:]), modes[600:]) < 0.6
+
+
+def test_thresholds_need_cross_fitting(monkeypatch):
+    (train, y), (test, _) = layered(300, 3, 0), layered(600, 3, 1)
+    assert 0.01 < share(fitted(train, y).predict(flat(test)), "unfamiliar") < 0.08
+    monkeypatch.setattr(
+        Folds, "training", lambda self: torch.ones(self.count, 300, dtype=torch.bool)
+    )
+    assert share(fitted(train, y).predict(flat(test)), "unfamiliar") > 0.5
+
+
+def test_classes_that_show_only_in_an_earlier_layer_are_learnt_and_watched():
+    def rows(seed, classes):
+        x, y = blobs(400, WIDTH, classes, seed, gap=8)
+        return Reading(latent=torch.randn(400, WIDTH), layers=x[:, None]), y
+
+    model, (test, y) = fitted(*rows(0, 3)), rows(1, 4)
+    assert accuracy(model.predict(flat(test.take(y < 3))), y[y < 3]) > 0.95
+    assert separation(model, test.take(y < 3), test.take(y == 3)) > 0.95
