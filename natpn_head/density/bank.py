@@ -10,9 +10,11 @@ from natpn_head.basics.part import Part
 from natpn_head.density.latent_map import directions
 
 NEIGHBOURS = 3
-# The kernel is exp(SHARPNESS · (cosine − 1)). In a table, where length is signal, the squared
-# distance times TABLE_SCALE stands in for 1 − cosine.
-SHARPNESS, TABLE_SCALE = 3.0, 0.2
+# The kernel is exp(SHARPNESS · (cosine − 1)). In a table, where length is signal, it is a Gaussian:
+# exp(−TABLE_SHARPNESS · squared distance).
+SHARPNESS, TABLE_SHARPNESS = 3.0, 0.6
+# Logits are the votes' signed roots, made linear within this of zero.
+VOTE_KNEE = 0.2
 
 
 class Nearness(NamedTuple):
@@ -24,6 +26,7 @@ class Nearness(NamedTuple):
     joined: Tensor
     # (..., M): between those and the centres.
     cosines: Tensor
+    kernels: Tensor
     # (..., C): the kernel regression onto the classes, if there are any.
     votes: Tensor | None
 
@@ -45,8 +48,26 @@ def side_by_side(points: Tensor) -> Tensor:
     return points.transpose(0, 1).flatten(1)
 
 
-def kernel(cosines: Tensor) -> Tensor:
-    return (SHARPNESS * cosines - SHARPNESS).exp()
+def compared(
+    distances: Tensor, own: Tensor, theirs: Tensor, is_embedding: bool
+) -> tuple[Tensor, Tensor]:
+    """Cosines and kernels, from squared distances and the two sides' squared lengths."""
+    cosines = (own + theirs - distances) * (4 * own * theirs + 1e-12).rsqrt()
+    exponent = (
+        SHARPNESS * cosines - SHARPNESS if is_embedding else -TABLE_SHARPNESS * distances.abs()
+    )
+    return cosines, exponent.exp()
+
+
+def kernels_between(a: Tensor, b: Tensor, is_embedding: bool) -> Tensor:
+    """(..., D) and (M, D) joined views to (..., M)."""
+    own, theirs = (a * a).sum(-1, keepdim=True), (b * b).sum(-1)
+    return compared(own + theirs - 2 * (a @ b.T), own, theirs, is_embedding)[1]
+
+
+def vote_logits(votes: Tensor) -> Tensor:
+    """Votes are nearly probabilities, so small ones must part more than large ones."""
+    return votes * (votes * votes + VOTE_KNEE**2) ** -0.25
 
 
 class Whitener(Part):
@@ -107,13 +128,22 @@ class Bank(Part):
     def forward(self, latent: Tensor, layers: Tensor | None) -> Nearness:
         w = self.whitener.forward(stacked_views(latent, layers if len(self.centres) > 1 else None))
         own, distances = self.distances(w)
-        cosines = self._cosines(distances.sum(0), own.sum(0), self.squares.sum(0))
+        likeness = compared(distances.sum(0), own.sum(0), self.squares.sum(0), self.is_embedding)
         closeness = (self.typical - self.log_distances(distances)) / self.deviations
-        found = [closeness, side_by_side(w), cosines]
+        found = [closeness, side_by_side(w), *likeness]
         if latent.ndim != 2:
             found = [x.reshape(*latent.shape[:-1], x.shape[-1]) for x in found]
-        votes = None if self.votes is None else kernel(found[2]) @ self.votes
-        return Nearness(found[0], found[1], found[2], votes)
+        return Nearness(
+            found[0],
+            found[1],
+            found[2],
+            found[3],
+            None if self.votes is None else found[3] @ self.votes,
+        )
+
+    @property
+    def is_embedding(self) -> bool:
+        return self.whitener.scales is None
 
     def distances(self, w: Tensor) -> tuple[Tensor, Tensor]:
         """Whitened views' (V, rows, 1) squared lengths, and (V, rows, M) squared distances."""
@@ -124,13 +154,3 @@ class Bank(Part):
         """(rows, V): the log of the mean squared distance to the nearest centres."""
         nearest = distances.topk(min(NEIGHBOURS, self.centres.shape[1]), largest=False).values
         return (nearest.mean(-1).abs() + self.floors).log().T
-
-    def alike(self, a: Tensor, b: Tensor) -> Tensor:
-        """The cosines between two sets of joined views."""
-        own, theirs = (a * a).sum(-1, keepdim=True), (b * b).sum(-1)
-        return self._cosines(own + theirs - 2 * a @ b.T, own, theirs)
-
-    def _cosines(self, distances: Tensor, own: Tensor, theirs: Tensor) -> Tensor:
-        if self.whitener.scales is not None:
-            return 1 - TABLE_SCALE * distances.abs()
-        return (own + theirs - distances) * (4 * own * theirs + 1e-12).rsqrt()

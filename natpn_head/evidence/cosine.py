@@ -14,8 +14,8 @@ class Cosine(Term):
         super().__init__()
 
     @classmethod
-    def fit(cls, training: Training) -> Self | None:
-        return cls() if training.is_embedding else None
+    def fit(cls, training: Training) -> Self:
+        return cls()
 
     def forward(self, views: Views) -> Tensor:
         cosines: Tensor = views.near.cosines

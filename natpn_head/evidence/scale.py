@@ -10,10 +10,10 @@ from natpn_head.evidence.weighted_sum import Evidence
 
 # A typical input has this many times the prior's evidence after 1,000 training rows. The factor
 # grows with the root of their number, and is never under the least.
-TYPICAL_EVIDENCE, LEAST_TYPICAL = 150.0, 8.0
+TYPICAL_EVIDENCE, LEAST_TYPICAL = 240.0, 8.0
 # The prior has as much evidence as an input this many deviations under the typical one, or as the
 # held-out rows at this quantile, whichever is less.
-REACH, LOW_QUANTILE = 3.3, 0.01
+REACH, LOW_QUANTILE = 3.6, 0.01
 
 
 def weighed(

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from natpn_head.data.rows import at_most
-from natpn_head.density.bank import SHARPNESS, TABLE_SCALE, kernel, side_by_side
-from natpn_head.density.latent_map import directions
+from natpn_head.density.bank import kernels_between, side_by_side
 from natpn_head.density.moments import tame_deviation
 from natpn_head.evidence.term import Term, Training, Views
 
@@ -41,23 +40,16 @@ class KnownStrays(Term):
         points = training.joined(training.strays.take(at_most(len(training.strays), MAX_KERNELS)))
         both = torch.cat([side_by_side(bank.centres), points])
         wanted = (torch.arange(len(both)) >= len(both) - len(points)).double()
-        inverse = (kernel(bank.alike(both, both)).double() + RIDGE * torch.eye(len(both))).inverse()
+        among = kernels_between(both, both, training.is_embedding).double()
+        inverse = (among + RIDGE * torch.eye(len(both))).inverse()
         coefficients = inverse @ wanted
-        points = directions(points) if training.is_embedding else points
         term = cls(points, coefficients.float(), training.is_embedding)
         term.left_out = (wanted - coefficients / inverse.diagonal())[-len(points) :].float()
         return term
 
     def forward(self, views: Views) -> Tensor:
-        joined, points = views.near.joined, self.points
-        if self.is_embedding:
-            own = kernel(directions(joined) @ points.T)
-        else:
-            apart = (
-                (joined * joined).sum(-1, True) + (points * points).sum(-1) - 2 * joined @ points.T
-            )
-            own = (-SHARPNESS * TABLE_SCALE * apart.abs()).exp()
-        return self.penalty(torch.cat([kernel(views.near.cosines), own], -1) @ self.coefficients)
+        own = kernels_between(views.near.joined, self.points, self.is_embedding)
+        return self.penalty(torch.cat([views.near.kernels, own], -1) @ self.coefficients)
 
     def penalty(self, likeness: Tensor) -> Tensor:
         """Until `settle`, the likeness itself."""

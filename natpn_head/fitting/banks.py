@@ -6,7 +6,7 @@ import torch
 from torch import Generator, Tensor
 from torch.nn import functional
 
-from natpn_head.density.bank import Bank, Whitener, kernel, side_by_side, stacked_views
+from natpn_head.density.bank import Bank, Whitener, kernels_between, side_by_side, stacked_views
 from natpn_head.density.clusters import clusters
 from natpn_head.density.latent_map import column_scales, directions, leading_directions
 from natpn_head.density.moments import group_means, tame_deviation
@@ -48,9 +48,10 @@ def fit_banks(
 
     most = min(MAX_ROWS, MAX_NUMBERS // views_of(torch.arange(1)).numel())
     chosen = [_even_share(sample, groups, mask, most, random) for mask in masks]
-    placed = [
-        _place(views_of(rows), groups[rows], sample.is_embedding(), random) for rows, _ in chosen
-    ]
+    # The same number of rows to a centre in every bank: a mean of more rows is nearer to all inputs.
+    centres = min(max(CENTRES_PER_CLASS * (int(groups.max()) + 1), FEWEST_CENTRES), MOST_CENTRES)
+    share, unit = centres / max(len(rows) for rows, _ in chosen), sample.is_embedding()
+    placed = [_place(views_of(rows), groups[rows], share, unit, random) for rows, _ in chosen]
 
     # How far each view puts a held-out row from the centres, and from those of other classes.
     near, hidden = [], []
@@ -64,7 +65,8 @@ def fit_banks(
     logs = torch.cat(near)
     deviations = tame_deviation(logs).clamp(min=MIN_DEVIATION + 1 / len(logs))
     shares = torch.ones_like(deviations)
-    if classes is not None:
+    # A kept classifier's latent was trained to part its classes, so that shows nothing.
+    if classes is not None and table.logits is None:
         separation = ((torch.cat(hidden) - logs).clamp(max=5).mean(0) / deviations).clamp(min=1e-3)
         shares = (separation / separation.max()) ** SEPARATION_POWER
     shares[-1] *= LATENT_FAVOUR
@@ -94,17 +96,24 @@ def _even_share(
     return rows[kept], weights / weights.mean()
 
 
-def _place(views: Tensor, groups: Tensor, unit: bool, random: Generator) -> tuple[Bank, Tensor]:
-    """A bank on the rows, or on k-means centres within each group; and each centre's group."""
+def _place(
+    views: Tensor, groups: Tensor, share: float, unit: bool, random: Generator
+) -> tuple[Bank, Tensor]:
+    """A bank on the rows, or on that `share` as many k-means centres; and each centre's group."""
     whitener = _whitener(views, groups, unit, random)
     w, counts = whitener(views), groups.bincount()
     sizes = (w * w).sum(-1).mean(1, keepdim=True).clamp(min=1e-12)
-    most = min(max(CENTRES_PER_CLASS * len(counts), FEWEST_CENTRES), MOST_CENTRES)
     centres, owners = w, groups
-    if len(groups) > most:
+    if share < 1:
         joined, cells, count = side_by_side(w / sizes.sqrt()[..., None]), 0 * groups, 0
         # By the root, so that a rare class keeps several centres.
-        quotas = (most * counts.sqrt() / counts.sqrt().sum()).long().clamp(min=1).tolist()
+        quotas = (
+            (share * len(groups) * counts.sqrt() / counts.sqrt().sum())
+            .round()
+            .long()
+            .clamp(min=1)
+            .tolist()
+        )
         for rows, quota in zip(
             groups.argsort(stable=True).split(counts.tolist()), quotas, strict=True
         ):
@@ -149,11 +158,16 @@ def _rescaled(bank: Bank, scale: Tensor, typical: Tensor, deviations: Tensor) ->
 def _votes(bank: Bank, views: Tensor, wanted: Tensor, weights: Tensor) -> Tensor:
     """Kernel ridge regression. Every row is fitted, on the kernels of the centres (Nyström)."""
     centres = side_by_side(bank.centres)
-    among, eye = kernel(bank.alike(centres, centres)).double(), torch.eye(len(centres))
+    among, eye = (
+        kernels_between(centres, centres, bank.is_embedding).double(),
+        torch.eye(len(centres)),
+    )
     if len(centres) == len(wanted) and (weights == 1).all():
         votes = torch.linalg.solve(among + RIDGE * eye, wanted.double())
     else:
-        rows = kernel(bank.alike(side_by_side(bank.whitener(views)), centres)).double()
+        rows = kernels_between(
+            side_by_side(bank.whitener(views)), centres, bank.is_embedding
+        ).double()
         weighted = rows.T * weights
         votes = torch.linalg.solve(
             weighted @ rows + RIDGE * among + 1e-5 * eye, weighted @ wanted.double()

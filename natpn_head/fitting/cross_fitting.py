@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from natpn_head.data.rows import Reading, at_most
+from natpn_head.density.bank import vote_logits
 from natpn_head.density.latent_map import LatentMap, column_scales, directions
 from natpn_head.density.moments import Moments, tame_deviation
 from natpn_head.evidence import BUDGETS, TERMS, Evidence, Training
@@ -32,6 +33,7 @@ class CrossFit:
 
     evidence: Evidence
     log_evidence: Tensor
+    # The bank's votes, as logits.
     votes: Tensor | None
     # (2, rows, C): of the fits on `Folds.halves`, for the rows that the first fold scores.
     half_votes: Tensor | None
@@ -71,7 +73,9 @@ def cross_fit(sample: Sample, folds: Folds, context: Context) -> CrossFit:
         rows = mask.nonzero()[:, 0] if fitted is None else fitted.rows
         # A density is shipped as the first fold fitted it: on all rows it would have another scale.
         is_shipped = bool(each) and fold == folds.count
-        latent_map = each[0].latent_map if is_shipped else _latent_map(sample, mask, by_class, context)
+        latent_map = (
+            each[0].latent_map if is_shipped else _latent_map(sample, mask, by_class, context)
+        )
         training = Training(
             rows=table.take(rows),
             is_embedding=sample.is_embedding(),
@@ -106,7 +110,8 @@ def cross_fit(sample: Sample, folds: Folds, context: Context) -> CrossFit:
             _weigh_strays(evidence, scores, sample.strays)
     else:
         evidence.offset += BUDGETS[settings.budget] * evidence.terms[0].density.base.weight.shape[1]
-    return CrossFit(evidence, scores @ evidence.weights + evidence.offset, votes, half_votes)
+    logits = [None if x is None else vote_logits(x) for x in (votes, half_votes)]
+    return CrossFit(evidence, scores @ evidence.weights + evidence.offset, *logits)
 
 
 @torch.no_grad()

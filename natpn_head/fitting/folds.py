@@ -13,6 +13,8 @@ from natpn_head.fitting.copies import copy_links
 from natpn_head.fitting.sample import Sample
 
 FOLDS = 5
+# With so few rows, a fit without a fifth of them is much worse; twice the folds cost little there.
+FEW_ROWS = 80
 # Enough to place a 5% threshold within a point; further folds would only cost time.
 ENOUGH_HELD_OUT = 2000
 MAX_FOLD_ROWS = 5000
@@ -69,6 +71,7 @@ def make_folds(sample: Sample, per_position: bool, random: Generator, folds: int
     links = [table.keys, table.groups, *([] if per_position else copy_links(sample, random))]
     bundles = bundles_of(links)
     pinned = torch.isin(bundles, bundles[table.pinned])
+    folds *= 2 if folds == FOLDS and len(table) <= FEW_ROWS else 1
     folds = max(folds, math.ceil(int((~pinned).sum()) / MAX_FOLD_ROWS))
     assignment = deal(bundles, None if per_position else sample.strata, folds, random)
     assignment = keep_every_class(assignment.masked_fill(pinned, -1), bundles, sample.strata)

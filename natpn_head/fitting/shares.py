@@ -12,8 +12,15 @@ SHARES = {
         "subspace": 0.23,
     },
     "no classes": {"closeness": 0.36, "alarm": 0.41, "cosine": 0.14, "logits": 0.09},
-    "table": {"latent": 0.2, "closeness": 0.44, "alarm": 0.0, "vote": 0.16, "subspace": 0.4},
-    "table, no classes": {"latent": 0.3, "closeness": 0.7, "alarm": 0.0},
+    "table": {
+        "latent": 0.2,
+        "closeness": 0.44,
+        "alarm": 0.0,
+        "cosine": 0.4,
+        "vote": 0.16,
+        "subspace": 0.4,
+    },
+    "table, no classes": {"latent": 0.3, "closeness": 0.7, "alarm": 0.0, "cosine": 0.0},
 }
 MANY_FROM = 50
 

@@ -13,7 +13,7 @@ COARSE_STEP, MAX_STEPS = 1.0, 24
 # Evidence is then raised by a factor, if that gains this many nats on held-out rows.
 LIFTS, MIN_LIFT_GAIN = (200.0, 6000.0, 200_000.0), 0.05
 # The prior blurs a number more than it does a class, so numbers always get this much.
-LEAST_LIFT = 7.0
+LEAST_LIFT = 5.0
 
 
 def fit_lift_and_spread(

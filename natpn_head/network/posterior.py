@@ -8,7 +8,7 @@ from natpn_head.basics.limits import MAX_FEATURE
 from natpn_head.basics.part import Part
 from natpn_head.data.rows import Reading, Scores
 from natpn_head.density.affine import Affine
-from natpn_head.density.bank import Bank
+from natpn_head.density.bank import Bank, vote_logits
 from natpn_head.density.reductions import length
 from natpn_head.evidence import Evidence, Views
 from natpn_head.families import Family
@@ -57,7 +57,7 @@ class PosteriorNetwork(Part):
         if self.vote_weight:
             near = views.near if self.voter is None else self.voter.forward(z, reading.layers)
             assert near.votes is not None
-            outputs = torch.add(outputs, near.votes, alpha=self.vote_weight)
+            outputs = torch.add(outputs, vote_logits(near.votes), alpha=self.vote_weight)
         return outputs, views
 
     def voting_bank(self) -> Bank | None:
