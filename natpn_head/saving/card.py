@@ -35,7 +35,7 @@ def model_card(saved: schema.Saved, family: str, guarantees: dict[str, float | N
         "print(model.predict(inputs))\n```",
         "The `memory-*.safetensors` file holds latents and labels of training rows, from which the "
         "rows can be partly recovered. Only `update`, `remove_labels` and `evaluate` need it, so "
-        "it may be deleted before sharing. The head's kernel density holds such latents too.",
+        "it may be deleted before sharing. The head's bank holds such latents too.",
     ]
     if classes := first.head.labels.classes:
         # JSON on one indented line is a code block whatever the labels hold.
