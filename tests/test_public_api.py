@@ -8,13 +8,15 @@ import typer
 from torch import nn
 
 import natpn_head as natpn
-from natpn_head.calibration.drift import Drift
+from natpn_head.calibration.drift import Drift, Estimate
 from natpn_head.cli.app import app
 from natpn_head.ensembles import Ensemble
 from natpn_head.evaluation import Evaluation
+from natpn_head.review.results import Audit, Discovery, Explanations, Selection
 
 # Users get these from our functions, and never build them.
-RETURNED = (natpn.NatPNModel, natpn.Prediction, Ensemble, Evaluation, Drift)
+RETURNED = (natpn.NatPNModel, natpn.Prediction, Ensemble, Evaluation, Drift, Estimate)
+RETURNED += (Explanations, Audit, Discovery, Selection)
 # Of these, only what docs/code.md shows is promised.
 EXTENSION_POINTS = {"Adapter": ["accepts", "encode", "read"], "Encoded": [], "Reading": []}
 

@@ -90,6 +90,37 @@ class Verbs(RuleBasedStateMachine):
         if self.attempt("remove_labels", [label]):
             self.learn([kept for kept in self.classes if kept != label])
 
+    def ids_of(self, label):
+        """None where `audit` is refused, as after training."""
+        try:
+            return [row.id for row in self.first.audit() if row.label == label]
+        except RuntimeError:
+            return None
+
+    @rule(label=strategies.integers(0, 3), whole=strategies.booleans())
+    def forget(self, label, whole):
+        ids = (self.ids_of(label) or [-1])[: None if whole else 1]
+        if self.attempt("forget", ids):
+            assert not {*ids} & {*self.ids_of(label)}
+            self.learn([kept for kept in self.classes if self.ids_of(kept)])
+
+    @rule(place=strategies.integers(0, 1))
+    def relabel_and_back(self, place):
+        label, other = self.classes[place], self.classes[1 - place]
+        row = (self.ids_of(label) or [-1])[0]
+        if self.attempt("relabel", {row: other}):
+            assert row in self.ids_of(other)
+            assert self.attempt("relabel", {row: label})
+
+    @rule(place=strategies.integers(0, 1))
+    def merge_and_split(self, place):
+        label, other = self.classes[place], self.classes[1 - place]
+        ids = self.ids_of(label)
+        if self.attempt("rename_labels", {label: other}):
+            assert {*ids} < {*self.ids_of(other)}
+            assert self.attempt("relabel", dict.fromkeys(ids, label))
+            self.learn(self.first.classes)
+
     @rule(labelled=strategies.booleans())
     def calibrate(self, labelled):
         self.attempt("calibrate", *self.fresh(self.classes)[: 1 + labelled], on=self.top)
