@@ -19,11 +19,9 @@ from natpn_head.review.traffic import Traffic
 
 NEIGHBOURS = 15
 MIN_REFERENCE, REFERENCE_PER_INPUT, MAX_ROWS = 30, 3, 3000
-# Hidden classes of texts and pictures had mean scores of −0.8 to −1.8, and deviations near 0.8.
-TYPICAL_MEAN, MEAN_SPREAD, DEVIATION, CROWDING_DEVIATION = -1.5, 0.4, 0.85, 0.9
+# Hidden classes of texts and pictures had mean scores of −0.8 to −1.8, and deviations of 0.6 to 1.
+TYPICAL_MEAN, MEAN_SPREAD, DEVIATION, CROWDING_DEVIATION = -1.5, 0.4, 0.9, 1.0
 EVIDENCE_MEANS, CROWDING_MEANS = (-3.3, -0.6, 10), (-2.7, -0.3, 7)
-# Fresh familiar inputs score about this far from the reference rows, beyond what chance gives.
-OFFSET_SPREAD = 0.12
 # What the grid leaves out: the error in the share is this over the root of the reference rows,
 # and this part of the share itself.
 REFERENCE_ERROR, MODEL_ERROR = 0.7, 0.17
@@ -46,7 +44,8 @@ def novelty_of(traffic: Traffic, sample: Sample | None) -> Novelty:
     means = torch.linspace(*EVIDENCE_MEANS)
     # The prior has heavy tails, since junk lies much further out than a new class.
     log_prior = -1.5 * (((means - _typical_mean(traffic)) / MEAN_SPREAD).square() / 2).log1p()
-    offsets = torch.linspace(-1.5, 1.5, 4) * math.sqrt(OFFSET_SPREAD**2 + 1 / max(reference, 1))
+    # By chance, the reference rows all lie a little high or low.
+    offsets = torch.linspace(-1.5, 1.5, 4) / math.sqrt(max(reference, 1))
     crowding = None if sample is None else _crowding(traffic, sample)
     # Only the second score can tell an offset of all familiar inputs from a share of new ones.
     others = torch.ones(1, len(traffic))
@@ -103,7 +102,7 @@ def _estimate(value: float, deviation: float) -> Estimate:
 
 def _ratios(scores: Tensor, means: Tensor, deviation: float) -> Tensor:
     """(means, N) likelihood ratios of new to familiar. A lower score never counts against new."""
-    peaks = means[:, None] / (1 - deviation**2)
+    peaks = means[:, None] / max(1 - deviation**2, 1e-6)
     scores = torch.maximum(scores.clamp(-4, 4), peaks)
     return (
         0.5 * (scores.square() - ((scores - means[:, None]) / deviation).square())
