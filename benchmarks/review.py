@@ -35,7 +35,9 @@ def audit(task: Task) -> Rows:
     x, y, classes = task.x, task.y, task.classes
     means = np.stack([unit(x)[y == c].mean(0) for c in range(classes)])
     nearest = (pairwise_distances(means) + 9 * np.eye(classes)).argmin(1)
-    random, clean = np.random.default_rng(0), task.accuracy(fitted(x, y))
+    random, head = np.random.default_rng(0), fitted(x, y)
+    clean, flagged = task.accuracy(head), percent([bool(row.problem) for row in head.audit()])
+    yield ["none", flagged, "", "", percent(clean), "", "", "", ""]
     swaps = {"random": (y + random.integers(1, classes, len(y))) % classes, "near": nearest[y]}
     for kind, other in swaps.items():
         is_flipped = random.random(len(y)) < 0.15
@@ -48,7 +50,7 @@ def audit(task: Task) -> Rows:
         ideal = task.accuracy(fitted(x[~is_flipped], y[~is_flipped]))
         figures = map(percent, (ours, theirs, clean, noisy, mended))
         shares = [f"{(accuracy - noisy) / (clean - noisy):.0%}" for accuracy in (mended, ideal)]
-        yield [kind, *figures, *shares]
+        yield [kind, percent(found["problem"].notna()), *figures, *shares]
 
 
 def _cleanlab(x: np.ndarray, given: np.ndarray) -> list[np.ndarray]:
@@ -199,7 +201,7 @@ def corrections(task: Task) -> Rows:
 
 
 PARTS = {
-    audit: "Flips|AP|cleanlab's AP|Clean|Flipped|After dropping|Won back|By dropping just the flipped",
+    audit: "Flips|Flagged|AP|cleanlab's AP|Clean|Flipped|After dropping|Won back|By dropping just the flipped",
     discover: "F1|HDBSCAN|k-means|Groups, for classes|Junk grouped",
     select: "Labels|`select`|Margin|Random|Fewer labels than random|Junk picks|Margin's junk picks",
     accuracy: "Error|Mean confidence's|Covered|Error of the share|Covered",

@@ -42,7 +42,9 @@ def review(
     found = discover_in(traffic, sample, partial(scorer.encoder.display, source))
     rows = worth_a_look(traffic, sample, found, most)
     table = []
-    for row, why in zip(rows.tolist(), explain_traffic(scorer, traffic.take(rows), NEIGHBOURS), strict=True):
+    for row, why in zip(
+        rows.tolist(), explain_traffic(scorer, traffic.take(rows), NEIGHBOURS), strict=True
+    ):
         group = found[found.groups[row]] if found.groups[row] >= 0 else None
         cells = {"value": why.value, "decision": why.decision, "reason": why.reason}
         cells |= {"neighbours": "; ".join(map(str, why.neighbours))}

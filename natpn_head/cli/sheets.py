@@ -48,7 +48,9 @@ class Sheet(Data):
         """The inputs of the rows marked as junk, as far as the table has them."""
         rows = [x for x in self.marked(JUNK) if not is_blank(cell_of(x, self._input))]
         if self.is_review and len(rows) < len(self.marked(JUNK)):
-            raise ValueError(f"{self.name} lacks the {self._input} of a row that is marked as junk.")
+            raise ValueError(
+                f"{self.name} lacks the {self._input} of a row that is marked as junk."
+            )
         return list(map(self._input_of, rows))
 
     def dropped_ids(self) -> list[Any]:

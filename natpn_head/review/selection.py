@@ -64,7 +64,10 @@ def _is_first(traffic: Traffic) -> Tensor:
 
 
 def _is_had(traffic: Traffic, sample: Sample) -> Tensor:
-    had = [sample.table.keys[sample.table.labelled], *([sample.strays.keys] if sample.strays else [])]
+    had = [
+        sample.table.keys[sample.table.labelled],
+        *([sample.strays.keys] if sample.strays else []),
+    ]
     return torch.isin(traffic.keys, torch.cat(had))
 
 

@@ -22,8 +22,6 @@ from natpn_head.review.space import Space, nearest
 from natpn_head.review.traffic import plain_values
 
 VOTERS, CANDIDATES = 10, 32
-# With this share of wrong labels, a decoder that is fitted without them finds more of the rest.
-SECOND_ROUND_FROM = 0.03
 # Where a score reaches a half: a number's robust deviations, and the odds against a label of a set.
 RESIDUAL_DEVIATIONS, LABEL_ODDS = 4.0, 50.0
 # Two classes overlap if this share of their rows, and this many, are taken for each other.
@@ -38,7 +36,8 @@ def audit_of(sample: Sample, labels: Labels, family: Family, context: Context) -
     if sample.classes:
         overlaps = _overlaps(table.targets[is_judged], outputs.argmax(1)[is_judged], labels.classes)
         wrong, suggested = _of_classes(sample, outputs)
-        if (is_wrong := (wrong > 0.5) & is_judged).float().mean() > SECOND_ROUND_FROM:
+        # A decoder that is fitted without the labels found so far finds more of the rest.
+        if (is_wrong := (wrong > 0.5) & is_judged).any():
             wrong, suggested = _of_classes(sample, decoded(table.labelled & ~is_wrong))
     else:
         wrong, suggested = _of_others(table.targets, family, family.link(outputs), labels)
