@@ -1,5 +1,6 @@
 """From the cells of a label column to labels. In a CSV file every cell is text."""
 
+import ast
 import json
 import re
 import unicodedata
@@ -21,6 +22,14 @@ NUMBER = {
     )
     for mark, other in (".,", ",.")
 }
+# Quotes count only around a whole label, so that "women's" and "men's" stay two.
+QUOTED = re.compile(
+    r"""(?<![^\s,;|])(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')(?![^\s,;|])""", re.DOTALL
+)
+BRACKETED = re.compile(
+    r"""\[(.*)\]|\{(.*)\}|(?:c|list)?\(([^()]*|\s*["'].*)\)|(?:set\(\)|character\(0\))()""",
+    re.DOTALL,
+)
 
 
 def parse_labels(cells: list[Cell], task: str, known: list[Any], decimal: str | None) -> list[Any]:
@@ -44,10 +53,28 @@ def parse_labels(cells: list[Cell], task: str, known: list[Any], decimal: str | 
 
 
 def _split(value: Any) -> list[Any]:
-    if isinstance(value, str):
-        parts = re.split(r"[;|]" if re.search(r"[;|]", value) else ",", value.strip().strip("[]"))
-        return [label for part in parts if (label := part.strip().strip("'\""))]
-    return value if isinstance(value, list) else [] if value is None else [value]
+    """A list as JSON, Python, NumPy, R or PostgreSQL writes it, or labels with a separator."""
+    if not isinstance(value, str):
+        return (
+            value if isinstance(value, list) else [] if value is None or value != value else [value]
+        )
+    text = value.strip()
+    bracketed = BRACKETED.fullmatch(text)
+    inner = next(part for part in bracketed.groups() if part is not None) if bracketed else text
+    bare = QUOTED.sub("", inner)
+    spaced = bracketed and (bare != inner or re.fullmatch(r"[-\d.\s]*", inner))
+    separator = ";|" if re.search("[;|]", bare) else "," if "," in bare or not spaced else r"\s"
+    items = re.findall(rf"\s*({QUOTED.pattern}|[^{separator}]+)", inner)
+    return [label for item in items if (label := _unquoted(item.strip()).strip())]
+
+
+def _unquoted(item: str) -> str:
+    if not QUOTED.fullmatch(item):
+        return item
+    try:
+        return str(json.loads(item) if item[0] == '"' else ast.literal_eval(item))
+    except (ValueError, SyntaxError):  # a backslash that escapes nothing
+        return item[1:-1]
 
 
 def _spelling(value: Any) -> str:
