@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import warnings
+from functools import partial
 from typing import Any
 
 from natpn_head.cli.app import app
@@ -15,7 +16,8 @@ def main(arguments: list[str] | None = None) -> None:
     """A mistake gets one line on standard error and a non-zero exit."""
     # So that `kill` runs the clean-up of half-written files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    warnings.showwarning = _show_warning
+    # A file is read twice, and its faults are told once.
+    warnings.showwarning = partial(_show_warning, set())
     try:
         sys.exit(app(arguments, prog_name="natpn", standalone_mode=False))
     except BrokenPipeError:  # as after `| head`
@@ -32,7 +34,7 @@ def _explained(error: Any) -> str:
     if hasattr(error, "format_message"):
         return f"{error.format_message()} See natpn --help."
     if isinstance(error, ValueError | OSError | RuntimeError | ImportError):
-        return str(error)
+        return str(error).replace("load(path, backbone=...)", "--backbone MODEL")
     return f"{type(error).__name__}: {error}. Set {DEBUG}=1 to see where."
 
 
@@ -40,5 +42,7 @@ def _one_line(message: object) -> str:
     return " ".join(str(message).split())
 
 
-def _show_warning(message: object, *_: Any, **__: Any) -> None:
-    print(f"natpn: warning: {_one_line(message)}", file=sys.stderr)
+def _show_warning(shown: set[str], message: object, *_: Any, **__: Any) -> None:
+    if (line := _one_line(message)) not in shown:
+        shown.add(line)
+        print(f"natpn: warning: {line}", file=sys.stderr)

@@ -15,7 +15,8 @@ app = typer.Typer(
 )
 
 DATA_HELP = (
-    "A CSV, TSV, JSONL or Parquet file, or a folder with one sub-folder of images per class."
+    "A CSV, TSV, Excel, JSONL or Parquet file, gzipped or not; - for standard input; or a folder "
+    "with one sub-folder of images per class."
 )
 Head = Annotated[str, typer.Argument(metavar="HEAD", help="A folder that `natpn fit` wrote.")]
 Data = Annotated[Path, typer.Argument(metavar="DATA", help=DATA_HELP)]
@@ -24,6 +25,16 @@ TextColumn = Annotated[
     typer.Option(help='The column of texts, or of image paths. [default: "text", or "image"]'),
 ]
 LabelColumn = Annotated[str | None, typer.Option(help='The column of labels. [default: "label"]')]
+PairColumn = Annotated[
+    str | None, typer.Option(help='The column of second texts. [default: "text_pair", if any]')
+]
+GroupColumn = Annotated[
+    str | None, typer.Option(help="The column that tells which rows share a user or a document.")
+]
+IdColumn = Annotated[str | None, typer.Option(help="The column that identifies each row.")]
+Backbone = Annotated[
+    str | None, typer.Option(metavar="MODEL", help="Where the head's backbone is, if it has moved.")
+]
 Encoding = Annotated[str | None, typer.Option(help="The table's encoding, if it is misjudged.")]
 Decimal = Annotated[str | None, typer.Option(help='The decimal mark of targets: "." or ",".')]
 BatchSize = Annotated[int, typer.Option(min=1, help="Inputs per pass of the backbone.")]
@@ -50,13 +61,18 @@ def fit(
     cache_dir: Annotated[Path | None, typer.Option(help="Lets a killed fit resume.")] = None,
     text_column: TextColumn = None,
     label_column: LabelColumn = None,
+    pair_column: PairColumn = None,
+    group_column: GroupColumn = None,
+    id_column: IdColumn = None,
     encoding: Encoding = None,
     decimal: Decimal = None,
     batch_size: BatchSize = 32,
     device: Device = "cpu",
 ) -> None:
     """Fit a head on a model and save it."""
-    layout = Layout(text_column, label_column, encoding, decimal)
+    layout = Layout(
+        text_column, label_column, encoding, decimal, pair_column, group_column, id_column
+    )
     _commands().fit(model, data, layout, out, task, keep_classifier, cache_dir, batch_size, device)
 
 
@@ -66,14 +82,20 @@ def update(
     data: Data,
     text_column: TextColumn = None,
     label_column: LabelColumn = None,
+    pair_column: PairColumn = None,
+    group_column: GroupColumn = None,
+    id_column: IdColumn = None,
     encoding: Encoding = None,
     decimal: Decimal = None,
+    backbone: Backbone = None,
     batch_size: BatchSize = 32,
     device: Device = "cpu",
 ) -> None:
     """Teach a head more rows or new classes, in place."""
-    layout = Layout(text_column, label_column, encoding, decimal)
-    _commands().update(head, data, layout, batch_size, device)
+    layout = Layout(
+        text_column, label_column, encoding, decimal, pair_column, group_column, id_column
+    )
+    _commands().update(head, data, layout, batch_size, device, backbone)
 
 
 @app.command()
@@ -84,14 +106,17 @@ def calibrate(
     max_error: Annotated[float | None, typer.Option(help="The most errors among accepted.")] = None,
     text_column: TextColumn = None,
     label_column: LabelColumn = None,
+    pair_column: PairColumn = None,
+    id_column: IdColumn = None,
     encoding: Encoding = None,
     decimal: Decimal = None,
+    backbone: Backbone = None,
     batch_size: BatchSize = 32,
     device: Device = "cpu",
 ) -> None:
     """Set a head's thresholds on fresh rows, in place."""
-    layout = Layout(text_column, label_column, encoding, decimal)
-    _commands().calibrate(head, data, layout, false_alarm, max_error, batch_size, device)
+    layout = Layout(text_column, label_column, encoding, decimal, pair_column, None, id_column)
+    _commands().calibrate(head, data, layout, false_alarm, max_error, batch_size, device, backbone)
 
 
 @app.command()
@@ -102,12 +127,16 @@ def predict(
         Path | None, typer.Option(metavar="FILE", help="A .csv, .tsv or .jsonl file to write.")
     ] = None,
     text_column: TextColumn = None,
+    pair_column: PairColumn = None,
+    id_column: IdColumn = None,
     encoding: Encoding = None,
+    backbone: Backbone = None,
     batch_size: BatchSize = 32,
     device: Device = "cpu",
 ) -> None:
     """Write one row per input; as JSON lines on standard output unless --out is given."""
-    _commands().predict(head, data, Layout(text_column, None, encoding), out, batch_size, device)
+    layout = Layout(text_column, None, encoding, None, pair_column, None, id_column)
+    _commands().predict(head, data, layout, out, batch_size, device, backbone)
 
 
 @app.command()
@@ -120,19 +149,24 @@ def report(
     ] = None,
     text_column: TextColumn = None,
     label_column: LabelColumn = None,
+    pair_column: PairColumn = None,
+    id_column: IdColumn = None,
     encoding: Encoding = None,
     decimal: Decimal = None,
+    backbone: Backbone = None,
     batch_size: BatchSize = 32,
     device: Device = "cpu",
 ) -> None:
     """Evaluate a head on labelled rows, as one HTML page."""
-    layout = Layout(text_column, label_column, encoding, decimal)
-    _commands().report(head, data, layout, unfamiliar, out, batch_size, device)
+    layout = Layout(text_column, label_column, encoding, decimal, pair_column, None, id_column)
+    _commands().report(head, data, layout, unfamiliar, out, batch_size, device, backbone)
 
 
 @app.command()
 def export(
-    head: Head, out: Annotated[Path, typer.Option(metavar="FILE", help="The .onnx file to write.")]
+    head: Head,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The .onnx file to write.")],
+    backbone: Backbone = None,
 ) -> None:
     """Export backbone, head and thresholds as one ONNX graph."""
-    _commands().export(head, out)
+    _commands().export(head, out, backbone)

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 import natpn_head as natpn
 from natpn_head.cli import output
 from natpn_head.cli.data import Data
+from natpn_head.cli.files import STANDARD_INPUT
 from natpn_head.cli.layout import Layout
 from natpn_head.inputs.images import UnreadableImageError, open_image
 from natpn_head.notices import require, warn
@@ -34,18 +35,24 @@ def fit(
 ) -> None:
     _check_paths(path, out, is_folder=True)
     model = natpn.attach(name, task, keep_classifier=keep_classifier).to(device)
-    inputs, labels = _data(model, path, layout).labelled(task, [], required=not keep_classifier)
-    model.fit(inputs, labels, batch_size=batch_size, cache_dir=cache_dir).save_pretrained(out)
+    data = _data(model, path, layout, "train")
+    inputs, labels = data.labelled(task, [], required=not keep_classifier)
+    data.ids()  # checked before the slow work
+    model.fit(inputs, labels, groups=data.groups(), batch_size=batch_size, cache_dir=cache_dir)
+    model.save_pretrained(out)
     _say(f"Fitted on {_counted(model, inputs)}, and saved in {out}.")
 
 
-def update(head: str, path: Path, layout: Layout, batch_size: int, device: str) -> None:
-    model = _open(head, device, in_place=True)
-    data = _data(model, path, layout)
+def update(
+    head: str, path: Path, layout: Layout, batch_size: int, device: str, backbone: str | None
+) -> None:
+    model = _open(head, backbone, device, in_place=True)
+    data = _data(model, path, layout, "train")
     inputs, labels = data.labelled(
         model.task, model.classes or [], required=not model._keeps_classifier
     )
-    model.update(inputs, labels, batch_size=batch_size).save_pretrained(head)
+    data.ids()  # checked before the slow work
+    model.update(inputs, labels, groups=data.groups(), batch_size=batch_size).save_pretrained(head)
     _say(f"Updated {head} with {_counted(model, inputs)}.")
 
 
@@ -57,9 +64,10 @@ def calibrate(
     max_error: float | None,
     batch_size: int,
     device: str,
+    backbone: str | None,
 ) -> None:
-    model = _open(head, device, in_place=True)
-    data = _data(model, path, layout)
+    model = _open(head, backbone, device, in_place=True)
+    data = _data(model, path, layout, "validation")
     inputs, labels = data.labelled(model.task, model.classes or [], required=max_error is not None)
     model.calibrate(
         inputs, labels, false_alarm=false_alarm, max_error=max_error, batch_size=batch_size
@@ -72,21 +80,28 @@ def calibrate(
 
 
 def predict(
-    head: str, path: Path, layout: Layout, out: Path | None, batch_size: int, device: str
+    head: str,
+    path: Path,
+    layout: Layout,
+    out: Path | None,
+    batch_size: int,
+    device: str,
+    backbone: str | None,
 ) -> None:
     output.check_ending(out)
     _check_paths(path, out)
-    model = _open(head, device)
+    model = _open(head, backbone, device)
     data = _data(model, path, layout)
     added = [*RESULTS, *["low_90", "high_90"] * (model.classes is None), *["error"] * data.images]
     # A first reading finds every column, and any fault, before a single row is written.
     own: dict[str, None] = {}
     total = 0
     for record, _ in data:
+        data.id_of(record)
         own |= dict.fromkeys(record.cells)
         total += 1
     if not total:
-        warn(f"{path} holds no inputs.")
+        warn(f"{data.name} holds no inputs.")
     renamed = {name: _free_name(name, added, own) for name in own}
     rows = iter(data)
     with (
@@ -109,11 +124,12 @@ def report(
     out: Path,
     batch_size: int,
     device: str,
+    backbone: str | None,
 ) -> None:
     _check_paths(path, out)
     require("matplotlib", "report")
-    model = _open(head, device)
-    inputs, labels = _data(model, path, layout).labelled(
+    model = _open(head, backbone, device)
+    inputs, labels = _data(model, path, layout, "test").labelled(
         model.task, model.classes or [], required=True
     )
     others = None if unfamiliar is None else _data(model, unfamiliar, layout).inputs()
@@ -122,8 +138,8 @@ def report(
     print(evaluation.verdict)
 
 
-def export(head: str, out: Path) -> None:
-    model = natpn.load(head)
+def export(head: str, out: Path, backbone: str | None) -> None:
+    model = natpn.load(head, backbone)
     if not hasattr(model, "export_onnx"):
         raise ValueError(f"{head} is an ensemble; export its members one by one.")
     model.float().export_onnx(out)
@@ -148,26 +164,26 @@ def _results(model: Any, items: list[Any], images: bool, batch_size: int) -> lis
     return [failures.get(place) or next(remaining) for place in range(len(items))]
 
 
-def _open(head: str, device: str, in_place: bool = False) -> Any:
+def _open(head: str, backbone: str | None, device: str, in_place: bool = False) -> Any:
     if in_place and not Path(head).is_dir():
         raise FileNotFoundError(f"There is no folder {head}. Give one that natpn fit wrote.")
-    model = natpn.load(head)
+    model = natpn.load(head, backbone)
     if not isinstance(model, natpn.NatPNModel):
         raise ValueError(f"{head} takes features or is an ensemble, so it is for use from Python.")
     return model.to(device)
 
 
-def _data(model: Any, path: Path, layout: Layout) -> Data:
-    return Data(path, layout, model._adapter.takes_images())
+def _data(model: Any, path: Path, layout: Layout, split: str | None = None) -> Data:
+    return Data(path, layout, model._adapter.takes_images(), split)
 
 
 def _check_paths(data: Path, out: Path | None, is_folder: bool = False) -> None:
     """Before any slow work."""
-    if not data.exists():
+    if data != STANDARD_INPUT and not data.exists():
         raise FileNotFoundError(f"{data} does not exist.")
     if out is None:
         return
-    if out.exists() and out.samefile(data):
+    if out.exists() and data.exists() and out.samefile(data):
         raise ValueError(f"--out {out} would overwrite the data; name another place.")
     if out.exists() and out.is_dir() != is_folder:
         raise ValueError(f"--out {out} must be a {'folder' if is_folder else 'file'}, and is not.")

@@ -1,29 +1,38 @@
 """A data file or folder as a model's inputs and labels."""
 
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from natpn_head.cli.label_cells import parse_labels
-from natpn_head.cli.layout import Layout, Record, folded
-from natpn_head.cli.records import FOLDER_LABEL, IMAGE_COLUMN, Records
+from natpn_head.cli.folders import FOLDER_LABEL, IMAGE_COLUMN
+from natpn_head.cli.label_cells import named_labels, parse_labels
+from natpn_head.cli.layout import Layout, Record, folded, is_blank
+from natpn_head.cli.records import Records
+from natpn_head.cli.workbooks import ErrorCell
 from natpn_head.inputs.images import UnreadableImageError, open_image
 from natpn_head.limits import MAX_FIELD
-from natpn_head.notices import listed
+from natpn_head.notices import listed, warn
 
 PAIR_COLUMN = "text_pair"
 
 
 class Data:
-    def __init__(self, path: Path, layout: Layout, images: bool) -> None:
+    """`split` is the one to read of a folder that holds train/, validation/ and test/."""
+
+    def __init__(self, path: Path, layout: Layout, images: bool, split: str | None = None) -> None:
         self._layout, self.images = layout, images
         self._input = layout.text_column or ("image" if images else "text")
         self._label = layout.label_column or "label"
-        self._records = Records(path, [self._input, self._label], layout.encoding)
+        self._records = Records(path, [self._input, self._label], layout.encoding, split)
+        self.name = self._records.name
+        self._kept: list[Record] = []
         if self._records.is_folder:
             if not images:
                 raise ValueError(f"{path} is a folder, but this model does not take images.")
             self._input, self._label = IMAGE_COLUMN, FOLDER_LABEL
+        if images and layout.pair_column:
+            raise ValueError("--pair-column is for texts, but this model takes images.")
 
     def __iter__(self) -> Iterator[tuple[Record, Any]]:
         """Each record with its input."""
@@ -31,6 +40,24 @@ class Data:
 
     def inputs(self) -> list[Any]:
         return self._read()[1]
+
+    def ids(self) -> list[Any] | None:
+        """One for each of `inputs`, as typed; None without --id-column."""
+        if self._layout.id_column is None:
+            return None
+        return [self.id_of(record) for record in self._kept or self._read()[0]]
+
+    def id_of(self, record: Record) -> Any:
+        column = self._layout.id_column
+        return None if column is None else _key(record, column, "--id-column")
+
+    def groups(self) -> list[str] | None:
+        """One for each of `inputs`; None without --group-column."""
+        if (column := self._layout.group_column) is None:
+            return None
+        return [
+            str(_key(record, column, "--group-column")) for record in self._kept or self._read()[0]
+        ]
 
     def labelled(self, task: str, known: list[Any], required: bool) -> tuple[list[Any], Any]:
         """All inputs, checked, and their labels, or None if there are none."""
@@ -40,17 +67,21 @@ class Data:
         if not has_column and not required and self._layout.label_column is None:
             return inputs, None
         if not has_column and self._records.is_folder:
-            raise ValueError(f"{self._records.path} needs one sub-folder of images per class.")
-        if not has_column:
+            raise ValueError(f"{self.name} needs one sub-folder of images per class.")
+        if not has_column and not _has(records[0], self._label):
             raise _no_column(records[0], self._label, "--label-column")
-        is_blank = all(value in (None, "") for _, value in cells)
-        return inputs, None if is_blank and not required else parse_labels(
-            cells, task, known, self._layout.decimal
-        )
+        if not required and all(is_blank(value) for _, value in cells):
+            return inputs, None
+        if names := self._records.class_names(self._label):
+            return inputs, named_labels(cells, names, task, known, required)
+        return inputs, parse_labels(cells, task, known, self._layout.decimal)
 
     def _read(self) -> tuple[list[Record], list[Any]]:
-        records, inputs, unreadable = [], [], []
+        records, inputs, unreadable, blank = [], [], [], []
         for record, item in self:
+            if len(record.cells) == 1 and all(map(is_blank, record.cells.values())):
+                blank.append(record.place)
+                continue
             if self.images:
                 try:
                     open_image(item)
@@ -58,7 +89,7 @@ class Data:
                     unreadable.append(
                         str(error) if self._records.is_folder else f"{record.place}: {error}"
                     )
-            elif isinstance(item, str) and not item.strip():
+            elif is_blank(item):
                 raise ValueError(f"{record.place} has no text. Fill it in or remove that row.")
             records.append(record)
             inputs.append(item)
@@ -66,21 +97,25 @@ class Data:
             more = f" So do {len(unreadable) - 1} more." if unreadable[1:] else ""
             raise ValueError(f"{unreadable[0]}. It needs replacing or removing.{more}")
         if not records:
-            raise ValueError(
-                f"{self._records.path} holds no {'images' if self.images else 'rows'}."
-            )
+            raise ValueError(f"{self.name} holds no {'images' if self.images else 'rows'}.")
+        if blank:
+            warn(f"{len(blank)} blank row(s) are left out, from {blank[0]} on.")
+        self._kept = records
         return records, inputs
 
     def _input_of(self, record: Record) -> Any:
-        if folded(self._input) not in map(folded, record.cells):
-            raise _no_column(record, self._input, "--text-column")
-        value = _cell(record, self._input)
+        value = _required_cell(record, self._input, "--text-column")
         if self.images:
             is_relative = isinstance(value, str) and not self._records.is_folder
             return self._records.path.parent / value.strip() if is_relative else value
-        pair = _cell(record, PAIR_COLUMN)
+        column = self._layout.pair_column
+        pair = (
+            _required_cell(record, column, "--pair-column")
+            if column
+            else _cell(record, PAIR_COLUMN)
+        )
         text = _text(record, value)
-        return {"text": text, PAIR_COLUMN: _text(record, pair)} if pair else text
+        return text if is_blank(pair) else {"text": text, PAIR_COLUMN: _text(record, pair)}
 
 
 def _text(record: Record, value: Any) -> str:
@@ -88,19 +123,42 @@ def _text(record: Record, value: Any) -> str:
         raise ValueError(
             f"{record.place}: the text is a {type(value).__name__}; it must be a string."
         )
-    text = "" if value is None else str(value).strip()
+    text = "" if is_blank(value) else str(value).strip()
     if len(text) > MAX_FIELD:
         raise ValueError(
             f"{record.place}: the text has {len(text):,} characters; the limit is {MAX_FIELD:,}."
         )
-    return text
+    # These differ with the system or the page that a text came from, and cannot be seen.
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ")
+
+
+def _key(record: Record, column: str, flag: str) -> str | int:
+    value = _required_cell(record, column, flag)
+    if is_blank(value):
+        raise ValueError(f"{record.place} has no {column}. Fill it in, or leave out {flag}.")
+    return value if isinstance(value, int) else str(value).strip()
+
+
+def _has(record: Record, column: str) -> bool:
+    return folded(column) in map(folded, record.cells)
+
+
+def _required_cell(record: Record, column: str, flag: str) -> Any:
+    if not _has(record, column):
+        raise _no_column(record, column, flag)
+    return _cell(record, column)
 
 
 def _cell(record: Record, column: str) -> Any:
     names = [name for name in record.cells if folded(name) == folded(column)]
     if len(names) > 1:
         raise ValueError(f"{record.place} has {len(names)} columns named {column!r}. Rename one.")
-    return record.cells[names[0]] if names else None
+    value = record.cells[names[0]] if names else None
+    if isinstance(value, ErrorCell):
+        raise ValueError(
+            f"{record.place} has the error {value} as its {column}. Correct that cell."
+        )
+    return value
 
 
 def _no_column(record: Record, column: str, flag: str) -> ValueError:

@@ -7,6 +7,7 @@ import unicodedata
 from collections import defaultdict
 from typing import Any
 
+from natpn_head.cli.layout import is_blank
 from natpn_head.families import families_for
 from natpn_head.labels import LabelSets
 from natpn_head.notices import listed, warn
@@ -14,6 +15,7 @@ from natpn_head.notices import listed, warn
 Cell = tuple[str, Any]  # (place, value)
 
 INTEGER = re.compile(r"0|-?[1-9]\d{0,17}")
+FRACTION = re.compile(r"-?\d+[.,]\d+")
 # Reads as a thousand and more, or as one and a bit.
 AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 NUMBER = {
@@ -22,6 +24,7 @@ NUMBER = {
     )
     for mark, other in (".,", ",.")
 }
+PLAIN_SIGNS = {0xFF00 + i: chr(0x20 + i) for i in range(1, 95)} | {0x2212: "-", 0x2019: "'"}
 # Quotes count only around a whole label, so that "women's" and "men's" stay two.
 QUOTED = re.compile(
     r"""(?<![^\s,;|])(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')(?![^\s,;|])""", re.DOTALL
@@ -40,7 +43,7 @@ def parse_labels(cells: list[Cell], task: str, known: list[Any], decimal: str | 
         flat = iter(_classes([cell for row in lists for cell in row], known))
         return [[next(flat) for _ in row] for row in lists]
     for place, value in cells:
-        if value is None or value != value or (isinstance(value, str) and not value.strip()):
+        if is_blank(value):
             raise ValueError(f"{place} has no label. Label that row or remove it.")
     labels = _classes(cells, known) if kind.has_classes else _numbers(cells, decimal)
     try:
@@ -52,12 +55,29 @@ def parse_labels(cells: list[Cell], task: str, known: list[Any], decimal: str | 
     return labels
 
 
+def named_labels(
+    cells: list[Cell], names: list[str], task: str, known: list[Any], required: bool
+) -> list[Any] | None:
+    """From numbers that stand for `names`, and −1 for no label."""
+    if not families_for(task)[0].labels.has_classes:
+        return parse_labels([(place, None if x == -1 else x) for place, x in cells], task, [], None)
+    if not required and all(value in (None, -1) for _, value in cells):
+        return None
+
+    def name(number: Any) -> Any:
+        if isinstance(number, list):
+            return [name(inner) for inner in number]
+        if number is None or not 0 <= number < len(names):
+            return None
+        return names[number] if not known or isinstance(known[0], str) else number
+
+    return parse_labels([(place, name(value)) for place, value in cells], task, known, None)
+
+
 def _split(value: Any) -> list[Any]:
     """A list as JSON, Python, NumPy, R or PostgreSQL writes it, or labels with a separator."""
     if not isinstance(value, str):
-        return (
-            value if isinstance(value, list) else [] if value is None or value != value else [value]
-        )
+        return value if isinstance(value, list) else [] if is_blank(value) else [value]
     text = value.strip()
     bracketed = BRACKETED.fullmatch(text)
     inner = next(part for part in bracketed.groups() if part is not None) if bracketed else text
@@ -78,47 +98,60 @@ def _unquoted(item: str) -> str:
 
 
 def _spelling(value: Any) -> str:
-    """So that 3, 3.0, "3" and " 3.0 " are one label."""
-    text = unicodedata.normalize("NFC", str(value)).strip()
-    whole = re.fullmatch(rf"({INTEGER.pattern})[.,]0{{1,2}}", text)
-    return whole[1] if whole else text
+    return unicodedata.normalize("NFC", str(value)).strip()
+
+
+def _whole(spelling: str) -> str:
+    """3 for 3.0, as a column of integers is saved once it has had a gap."""
+    whole = re.fullmatch(rf"({INTEGER.pattern})[.,]0{{1,2}}", spelling)
+    return whole[1] if whole else spelling
 
 
 def _classes(cells: list[Cell], known: list[Any]) -> list[Any]:
     for place, value in cells:
         if isinstance(value, list | dict):
             raise ValueError(f"{place} has several labels; use --task multilabel.")
+        if is_blank(value):
+            raise ValueError(f"{place} has an empty label in its list. Remove it.")
     spellings = [_spelling(value) for _, value in cells]
-    distinct = set(spellings)
-    meanings: dict[str, Any] = {spelling: spelling for spelling in distinct}
+    distinct, own = set(spellings), {_spelling(label): label for label in known}
+    # Beside 250.01, both 250 and 250.0 are codes of their own.
+    are_codes = any(FRACTION.fullmatch(_whole(spelling)) for spelling in distinct | own.keys())
+    plain = {spelling: spelling if are_codes else _whole(spelling) for spelling in distinct}
+    meanings: dict[str, Any] = dict(plain)
     if not any(isinstance(label, str) for label in known):
-        if all(INTEGER.fullmatch(spelling) for spelling in distinct):
-            meanings = {spelling: int(spelling) for spelling in distinct}
+        if all(INTEGER.fullmatch(spelling) for spelling in plain.values()):
+            meanings = {typed: int(spelling) for typed, spelling in plain.items()}
         elif {spelling.lower() for spelling in distinct} <= {"true", "false"}:
             meanings = {spelling: spelling.lower() == "true" for spelling in distinct}
-        elif len(distinct) > max(10, len(cells) / 10) and all(
-            re.fullmatch(r"-?\d+([.,]\d+)?", s) for s in distinct
-        ):
-            raise ValueError(
-                "The labels look like real numbers, not classes; use --task regression."
-            )
-    meanings |= {_spelling(label): label for label in known}
+        elif are_codes and all(FRACTION.fullmatch(s) or INTEGER.fullmatch(s) for s in distinct):
+            _check_not_measurements(len(distinct), len(cells))
+    own = {_whole(spelling): label for spelling, label in own.items() if not are_codes} | own
+    meanings = {typed: own.get(typed, own.get(plain[typed], x)) for typed, x in meanings.items()}
     alike = defaultdict(list)
-    for label in sorted({label for label in meanings.values() if isinstance(label, str)}):
+    for label in sorted({x for x in (*meanings.values(), *known) if isinstance(x, str)}):
         alike[unicodedata.normalize("NFKC", label).casefold().rstrip(".")].append(label)
     if clashes := [labels for labels in alike.values() if len(labels) > 1]:
         warn(f"These labels look alike, but are separate classes: {listed(clashes, 3)}.")
     return [meanings[spelling] for spelling in spellings]
 
 
+def _check_not_measurements(distinct: int, rows: int) -> None:
+    """Codes repeat, and measurements seldom do."""
+    if distinct > max(10, rows / 2):
+        raise ValueError("The labels look like real numbers, not classes; use --task regression.")
+    if distinct > 10:
+        warn(f"The labels are read as {distinct} codes. For real numbers, use --task regression.")
+
+
 def _numbers(cells: list[Cell], decimal: str | None) -> list[Any]:
     texts = {
-        index: " ".join(value.replace("−", "-").replace("’", "'").split())
+        index: " ".join(_typed_plainly(value).split())
         for index, (_, value) in enumerate(cells)
         if isinstance(value, str)
     }
     mark = decimal or _decimal_mark(texts, cells)
-    numbers = [value for _, value in cells]
+    numbers = [float(value) if isinstance(value, float) else value for _, value in cells]
     for index, text in texts.items():
         try:
             if text.startswith("["):
@@ -133,6 +166,11 @@ def _numbers(cells: list[Cell], decimal: str | None) -> list[Any]:
                 f"mark {mark!r}. Correct it, or pass --decimal."
             ) from None
     return numbers
+
+
+def _typed_plainly(number: str) -> str:
+    """Without typographic signs, or the full-width digits of an East Asian keyboard."""
+    return number.translate(PLAIN_SIGNS)
 
 
 def _decimal_mark(texts: dict[int, str], cells: list[Cell]) -> str:

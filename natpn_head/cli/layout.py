@@ -1,7 +1,7 @@
 """What the flags say about a data file, and one row of it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 
 @dataclass(frozen=True)
@@ -10,6 +10,9 @@ class Layout:
     label_column: str | None = None
     encoding: str | None = None
     decimal: str | None = None
+    pair_column: str | None = None
+    group_column: str | None = None
+    id_column: str | None = None
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
@@ -24,5 +27,23 @@ class Record:
     cells: dict[str, Any]
 
 
+class Typed(float):
+    """A number that remembers its spelling, since as a code 250.10 is not 250.1."""
+
+    spelling: str
+
+    def __new__(cls, spelling: str) -> Self:
+        number = super().__new__(cls, spelling)
+        number.spelling = spelling
+        return number
+
+    def __str__(self) -> str:
+        return self.spelling
+
+
 def folded(name: str) -> str:
     return " ".join(name.split()).casefold()
+
+
+def is_blank(cell: Any) -> bool:
+    return cell is None or cell != cell or (isinstance(cell, str) and not cell.strip())

@@ -1,121 +1,119 @@
 """The rows of a table or of a folder of images, one at a time."""
 
+import gzip
 import json
-import os
+import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
-from natpn_head.cli.decoding import encoding_of, open_text
 from natpn_head.cli.delimited import read_delimited
-from natpn_head.cli.layout import Record
-from natpn_head.notices import listed, require, warn
+from natpn_head.cli.files import STANDARD_INPUT, DataFile
+from natpn_head.cli.folders import read_folder
+from natpn_head.cli.layout import Record, Typed, folded
+from natpn_head.cli.workbooks import read_workbook
+from natpn_head.notices import require
 
-DELIMITED, JSON_LINES, PARQUET = (
-    (".csv", ".tsv", ".txt", ".tab"),
-    (".jsonl", ".ndjson", ".json"),
-    (".parquet",),
-)
-IMAGE_COLUMN, FOLDER_LABEL = "path", "label"
 JSON_FIX = "Write one JSON object on each line."
-LITTER = ("thumbs.db", "desktop.ini", "__macosx")
-# Pictures that Pillow needs a plug-in for: named as unreadable, never skipped in silence.
-OTHER_PICTURES = (".heic", ".heif", ".jxl", ".avif")
-NOT_PICTURES = (".pdf", ".h5", ".hdf", ".mpg", ".mpeg", ".ps", ".eps")
 
 
 class Records:
-    """Can be walked more than once."""
+    """Can be walked more than once. `wanted` are the columns that tell which row is the header."""
 
-    def __init__(self, path: Path, wanted: list[str], encoding: str | None) -> None:
-        self.path, self._wanted, self._ending = path, wanted, path.suffix.lower()
-        self.is_folder = path.is_dir()
-        if not path.exists():
+    def __init__(
+        self, path: Path, wanted: list[str], encoding: str | None, split: str | None
+    ) -> None:
+        self.path, self._wanted, self._split = path, wanted, split
+        if path != STANDARD_INPUT and not path.exists():
             raise FileNotFoundError(f"{path} does not exist.")
-        if not self.is_folder and self._ending not in (*DELIMITED, *JSON_LINES, *PARQUET):
+        self.is_folder, self.name = path.is_dir(), str(path)
+        if self.is_folder:
+            return
+        with _explaining_damage(self.name):
+            self._file = DataFile(path, encoding)
+        self.name = self._file.name
+        if self._file.ending not in READERS:
             raise ValueError(
-                f"{path} is not a .csv, .tsv, .jsonl or .parquet file, or a folder. Save it as one."
+                f"{path} is not a .csv, .tsv, .xlsx, .jsonl or .parquet file, or a folder. Save it "
+                "as one."
             )
-        is_text = not self.is_folder and self._ending not in PARQUET
-        self._encoding = encoding_of(path, encoding) if is_text else ""
 
     def __iter__(self) -> Iterator[Record]:
+        if self.is_folder:
+            yield from read_folder(self.path, self._split)
+            return
         try:
-            if self.is_folder:
-                yield from _images(self.path)
-            elif self._ending in PARQUET:
-                yield from _parquet(self.path)
-            elif self._ending in JSON_LINES:
-                yield from _json_lines(self.path, self._encoding)
-            else:
-                yield from read_delimited(self.path, self._encoding, self._wanted)
+            with _explaining_damage(self.name):
+                yield from READERS[self._file.ending](self._file, self._wanted)
         except UnicodeError as error:
             raise ValueError(
-                f"{self.path} is not all {self._encoding}; name its encoding with --encoding."
+                f"{self.name} is not all {self._file.encoding.removesuffix('-sig')} text; name its "
+                "encoding with --encoding."
             ) from error
 
+    def class_names(self, column: str) -> list[str] | None:
+        """What a column's numbers stand for, as a Hugging Face data set notes in Parquet."""
+        if self.is_folder or READERS[self._file.ending] is not _parquet:
+            return None
+        with self._file.bytes() as contents:
+            notes = require("pyarrow.parquet", "parquet").read_schema(contents).metadata or {}
+        features = json.loads(notes.get(b"huggingface", "{}")).get("info", {}).get("features", {})
+        feature = next((x for name, x in features.items() if folded(name) == folded(column)), {})
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        return feature.get("names") if feature.get("_type") == "ClassLabel" else None
 
-def _json_lines(path: Path, encoding: str) -> Iterator[Record]:
-    for place, cells in _json_values(path, encoding):
+
+@contextmanager
+def _explaining_damage(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise ValueError(f"{name} is cut or damaged ({error}). Copy it again.") from error
+
+
+def _json_lines(file: DataFile, _: list[str]) -> Iterator[Record]:
+    for place, cells in _json_values(file):
         if not isinstance(cells, dict):
             raise ValueError(f"{place} holds a {type(cells).__name__}. {JSON_FIX}")
         yield Record(place, cells)
 
 
-def _json_values(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
+def _json_values(file: DataFile) -> Iterator[tuple[str, Any]]:
     """One per line, or the elements of one array, which cannot be streamed."""
-    with open_text(path, encoding) as file:
-        lines = ((number, line.strip().strip("\ufeff\x1a")) for number, line in enumerate(file, 1))
-        for index, (number, text) in enumerate(line for line in lines if line[1]):
-            if index == 0 and text.startswith("["):
-                values = _parsed(text + file.read(), str(path))
-                yield from ((f"{path}, record {n}", value) for n, value in enumerate(values, 1))
+    with file.text() as text:
+        lines = ((number, line.strip().strip("\ufeff\x1a")) for number, line in enumerate(text, 1))
+        for index, (number, line) in enumerate(line for line in lines if line[1]):
+            if index == 0 and line.startswith("["):
+                values = _parsed(line + text.read(), file.name)
+                yield from ((f"{file.name}, record {n}", x) for n, x in enumerate(values, 1))
             else:
-                yield f"{path}, line {number}", _parsed(text, f"{path}, line {number}")
+                place = f"{file.name}, line {number}"
+                yield place, _parsed(line, place)
 
 
 def _parsed(text: str, place: str) -> Any:
     try:
-        return json.loads(text, strict=False)
+        return json.loads(text, strict=False, parse_float=Typed)
     except (json.JSONDecodeError, RecursionError) as error:
-        raise ValueError(f"{place} is not valid JSON. {JSON_FIX}") from error
+        start = getattr(error, "pos", 0)
+        near = text[max(start - 10, 0) : start + 20]
+        raise ValueError(f"{place} is not valid JSON near {near!r}. {JSON_FIX}") from error
 
 
-def _parquet(path: Path) -> Iterator[Record]:
+def _parquet(file: DataFile, _: list[str]) -> Iterator[Record]:
     try:
-        with require("pyarrow.parquet", "parquet").ParquetFile(path) as file:
-            rows = (cells for batch in file.iter_batches(256) for cells in batch.to_pylist())
-            for number, cells in enumerate(rows, 1):
-                yield Record(f"{path}, row {number}", cells)
+        with file.bytes() as contents:
+            batches = require("pyarrow.parquet", "parquet").ParquetFile(contents).iter_batches(256)
+            for number, cells in enumerate((x for batch in batches for x in batch.to_pylist()), 1):
+                yield Record(f"{file.name}, row {number}", cells)
     except ValueError as error:
-        raise ValueError(f"{path} cannot be read as Parquet: {error}") from error
+        raise ValueError(f"{file.name} cannot be read as Parquet: {error}") from error
 
 
-def _images(root: Path) -> Iterator[Record]:
-    """In sorted order; a picture's label is the sub-folder of `root` that it is under."""
-    endings, others = {*Image.registered_extensions(), *OTHER_PICTURES} - {*NOT_PICTURES}, []
-    visited = set()
-    for folder, subfolders, files in os.walk(root, followlinks=True, onerror=_raise):
-        visited.add(Path(folder).resolve())
-        subfolders[:] = sorted(
-            n for n in subfolders if _is_shown(n) and Path(folder, n).resolve() not in visited
-        )
-        for path in (Path(folder, name) for name in sorted(files) if _is_shown(name)):
-            parts = path.relative_to(root).parts
-            if path.suffix.lower() in endings:
-                label = parts[0] if len(parts) > 1 else None
-                yield Record(str(path), {IMAGE_COLUMN: str(path), FOLDER_LABEL: label})
-            else:
-                others.append(path.name)
-    if others:
-        warn(f"These files in {root} are not pictures, and are left out: {listed(others, 3)}.")
-
-
-def _is_shown(name: str) -> bool:
-    return not name.startswith(".") and name.lower() not in LITTER
-
-
-def _raise(error: OSError) -> None:
-    raise error
+READERS = {
+    **dict.fromkeys((".csv", ".tsv", ".txt", ".tab"), read_delimited),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), _json_lines),
+    **dict.fromkeys((".xlsx", ".xlsm"), read_workbook),
+    ".parquet": _parquet,
+}

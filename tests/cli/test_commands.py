@@ -185,3 +185,19 @@ def test_a_killed_command_leaves_the_earlier_result(verb, home, tmp_path):
         process.kill()
     assert process.returncode == -signal.SIGKILL
     assert before == {path: path.read_bytes() for path in before}
+
+
+def test_pairs_and_ids_with_a_backbone_that_has_moved(home, tmp_path, capsys):
+    texts, labels = sentences(60)
+    rows = {"key": [f"{i:03d}" for i in range(60)], "A": "tea", "B": texts, "label": labels}
+    pd.DataFrame(rows | {"user": [i // 2 for i in range(60)]}).to_excel(data := tmp_path / "d.xlsx")
+    flags = ("--text-column", "A", "--pair-column", "B", "--id-column", "key")
+    model, head = shutil.copytree(home / "model", tmp_path / "model"), tmp_path / "head"
+    assert run("fit", model, data, *flags, "--group-column", "user", "--out", head) == 0
+    moved = model.rename(tmp_path / "moved")
+    assert run("predict", head, data, *flags) == 1
+    assert "--backbone" in capsys.readouterr().err
+    assert run("predict", head, data, *flags, "--backbone", moved) == 0
+    found = pd.DataFrame(map(json.loads, capsys.readouterr().out.splitlines()))
+    assert list(found["key"]) == rows["key"]
+    assert (found["value"] == labels).mean() > 0.9

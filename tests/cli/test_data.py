@@ -1,7 +1,13 @@
 """Files as people save them give the clean file's rows."""
 
+import gzip
+import io
 import json
+from functools import partial
+from pathlib import Path
 
+import datasets
+import openpyxl
 import pandas as pd
 import pytest
 from samples import pictures
@@ -9,7 +15,7 @@ from samples import pictures
 from natpn_head.cli.data import Data
 from natpn_head.cli.layout import Layout
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*not UTF-8")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(not UTF-8|left out)")
 TEXTS = ["Un café, s’il vous plaît; merci", 'She said "no"\nand left', "NA", "It costs 5 €"]
 LABELS = ["None", "b", "NA", "b"]
 TABLE = pd.DataFrame({"id": range(4), "Text": TEXTS, "LABEL": LABELS})
@@ -120,3 +126,131 @@ def test_a_folder_of_images(tmp_path):
     (tmp_path / "dog/cut.png").write_bytes((tmp_path / "cat/deep/2.png").read_bytes()[:200])
     with pytest.raises(ValueError, match=r"cut\.png"):
         data.inputs()
+
+
+def rows_of(tmp_path, contents, name="data.csv"):
+    (tmp_path / name).write_text(contents)
+    return [item for _, item in Data(tmp_path / name, Layout(), images=False)]
+
+
+@pytest.mark.parametrize(
+    "codes",
+    [
+        [f"{i % 30 + 1:03d}" for i in range(200)],
+        [f"{250 + i % 12}.{i % 12 % 9 + 1}" for i in range(100)],
+        ["250", "250.0", "250.00", "250.01", "401.9"],
+        ["1.0", "1.1", "1.10", "2.0"],
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*read as 12 codes")
+def test_codes_stay_as_typed(codes, tmp_path):
+    contents = "text,label\n" + "".join(f"t,{code}\n" for code in codes)
+    assert read(tmp_path, contents)[1] == codes
+    assert read(tmp_path, f"text,label\nt,{codes[0]}\n", known=sorted({*codes}))[1] == codes[:1]
+
+
+def test_measurements_are_not_taken_for_codes(tmp_path):
+    with pytest.raises(ValueError, match="--task regression"):
+        read(tmp_path, "text,label\n" + "".join(f"t,{i / 7}\n" for i in range(40)))
+
+
+def test_no_row_vanishes_in_silence(tmp_path):
+    stray = 'text\tlabel\n"Great film\tpos\nboring\tneg\nit is 5"\tneg\nok\tpos\n'
+    assert rows_of(tmp_path, stray, "data.tsv") == ['"Great film', "boring", 'it is 5"', "ok"]
+    assert rows_of(tmp_path, 'text\na\n""\n\ntext\nb\n\n') == ["a", "", "", "text", "b"]
+    with pytest.raises(ValueError, match="'id', 'message', 'channel'"):
+        rows_of(tmp_path, "id,message,channel\n1,hi,email\n2,yo,text\n3,hey,phone\n")
+    for contents, message in [
+        (stray.replace("\t", ","), "line 2: a quote joins"),
+        ("message,channel\nhi,email\nyo,text\nhey,phone\n", "2 row.*above the header"),
+        ("text,label\na,x\n,\ntext,label\nb,y\n", "2 blank or repeated.*line 3"),
+    ]:
+        with pytest.warns(UserWarning, match=message):
+            rows_of(tmp_path, contents)
+
+
+@pytest.mark.parametrize("good", ["It’s my card — please", "un café"])
+def test_one_bad_byte_does_not_garble_the_other_rows(good, tmp_path):
+    with pytest.raises(ValueError, match="line 202 is not UTF-8"):
+        read(tmp_path, ("text,label\n" + f"{good},a\n" * 200).encode() + b"cut \xe2\x80,a\n")
+
+
+def test_a_missing_text_is_not_the_word_nan(tmp_path):
+    with pytest.raises(ValueError, match="line 1 has no text"):
+        read(tmp_path, '{"text": NaN, "label": "x"}\n', "data.jsonl")
+
+
+@pytest.mark.parametrize("ending", ["csv", "jsonl", "parquet", "xlsx"])
+def test_gzip_and_standard_input(ending, tmp_path, monkeypatch):
+    write = {
+        "csv": TABLE.to_csv,
+        "jsonl": partial(TABLE.to_json, orient="records", lines=True),
+        "parquet": TABLE.to_parquet,
+        "xlsx": TABLE.to_excel,
+    }
+    write[ending](tmp_path / f"plain.{ending}")
+    plain = (tmp_path / f"plain.{ending}").read_bytes()
+    assert read(tmp_path, gzip.compress(plain), f"data.{ending}.GZ") == (TEXTS, LABELS)
+    with pytest.raises(ValueError, match=r"cut or damaged|cannot be read"):
+        read(tmp_path, gzip.compress(plain)[:-30], f"data.{ending}.gz")
+    for piped in (plain, gzip.compress(plain)):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped)))
+        assert Data(Path("-"), Layout(), images=False).inputs() == TEXTS
+
+
+def test_a_workbook_reads_as_it_is_shown(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes"])
+    sheet = book.create_sheet("Rows")
+    for row in ([], [None, "Text", "Label"], [None, "one", 1], [None, 2, 250.1], [None, "x", "b"]):
+        sheet.append(row)
+    sheet["C3"].number_format, sheet["C4"].number_format = "000", "0.00"
+    book.save(file := io.BytesIO())
+    assert read(tmp_path, file.getvalue(), "a.xlsx") == (["one", "2", "x"], ["001", "250.10", "b"])
+    sheet["C5"] = "#N/A"
+    book.save(file := io.BytesIO())
+    with pytest.raises(ValueError, match="sheet Rows, row 5 has the error #N/A"):
+        read(tmp_path, file.getvalue(), "a.xlsx")
+
+
+def test_columns_of_pairs_groups_and_ids(tmp_path):
+    (tmp_path / "a.csv").write_text("key,user,A,B\n007,u,one,two\n8,v,three,four\n")
+    flags = {"text_column": "a", "pair_column": "b", "group_column": "user", "id_column": "key"}
+    data = Data(tmp_path / "a.csv", Layout(**flags), images=False)
+    assert data.inputs()[0] == {"text": "one", "text_pair": "two"}
+    assert (data.ids(), data.groups()) == (["007", "8"], ["u", "v"])
+    with pytest.raises(ValueError, match=r"no column 'c'.*--pair-column"):
+        Data(tmp_path / "a.csv", Layout("a", pair_column="c"), images=False).inputs()
+
+
+def test_a_data_sets_class_names_are_read_from_parquet(tmp_path):
+    def labels(numbers, known):
+        rows = datasets.Dataset.from_dict({"text": TEXTS[:3], "label": numbers})
+        rows.cast_column("label", datasets.ClassLabel(names=["dog", "cat"])).to_parquet(
+            file := io.BytesIO()
+        )
+        return read(tmp_path, file.getvalue(), "a.parquet", known=known)[1]
+
+    assert labels([0, 1, 0], []) == labels([0, 1, 0], ["cat", "dog"]) == ["dog", "cat", "dog"]
+    assert labels([0, 1, 0], [0, 1]) == [0, 1, 0]
+    with pytest.raises(ValueError, match="row 3 has no label"):
+        labels([0, 1, -1], [])
+
+
+def test_a_folder_of_splits(tmp_path):
+    for name in ("Train/cat/1.png", "Train/train/2.png", "test/dog/3.png"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        pictures(1)[0][0].save(tmp_path / name)
+
+    def labels(folder, split):
+        return Data(folder, Layout(), True, split).labelled("classification", [], True)[1]
+
+    with pytest.warns(UserWarning, match="only 'Train' is read"):
+        assert labels(tmp_path, "train") == labels(tmp_path / "Train", "train") == ["cat", "train"]
+    assert labels(tmp_path, None) == ["cat", "train", "dog"]
+    with pytest.raises(ValueError, match="Name the one to use"):
+        labels(tmp_path, "validation")
+
+
+def test_invisible_differences_between_texts_are_dropped(tmp_path):
+    assert read(tmp_path, "text,label\nun\xa0cafe\u0301,a\n")[0] == ["un café"]

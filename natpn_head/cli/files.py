@@ -1,0 +1,88 @@
+"""A data file, gzipped or not, or standard input, as bytes or text that can be read twice."""
+
+import codecs
+import gzip
+import io
+import shutil
+import sys
+import tempfile
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TextIO
+
+import chardet
+
+from natpn_head.notices import warn
+
+STANDARD_INPUT = Path("-")
+# A pipe has no name to tell its format by.
+ENDINGS = {b"PAR1": ".parquet", b"PK\3\4": ".xlsx", b"{": ".jsonl", b"[": ".jsonl"}
+UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+# One code page of Windows for each script: a few accents cannot tell two Latin ones apart.
+CODE_PAGES = (
+    *("cp1252", "cp1251", "cp1253", "cp1255", "cp1256"),
+    *("cp874", "cp932", "gb18030", "cp949", "big5"),
+)
+SAMPLE_BYTES = 2**26
+
+
+class DataFile:
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self.name = "standard input" if path == STANDARD_INPUT else str(path)
+        self._path, self._given_encoding = path, encoding
+        is_pipe = path == STANDARD_INPUT or not path.is_file()
+        if is_pipe:
+            self._scratch = tempfile.TemporaryDirectory()
+            self._path = Path(self._scratch.name, "data")
+            with self._path.open("wb") as copy:
+                source = sys.stdin.buffer if path == STANDARD_INPUT else path.open("rb")
+                shutil.copyfileobj(source, copy)
+        with self._path.open("rb") as file:
+            self._is_gzipped = file.read(2) == b"\x1f\x8b"
+        self.ending = Path(path.name.lower().removesuffix(".gz")).suffix
+        if not self.ending:
+            with self.bytes() as file:
+                start = file.read(1024).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")
+            self.ending = next((e for mark, e in ENDINGS.items() if start.startswith(mark)), ".csv")
+
+    def bytes(self) -> Any:
+        return gzip.open(self._path) if self._is_gzipped else self._path.open("rb")
+
+    def text(self) -> TextIO:
+        return io.TextIOWrapper(self.bytes(), self.encoding, newline="")
+
+    @cached_property
+    def encoding(self) -> str:
+        try:
+            name = codecs.lookup(self._given_encoding or self._detected()).name
+        except LookupError as error:
+            raise ValueError(
+                f"--encoding {self._given_encoding} is unknown; try utf-8 or cp1252."
+            ) from error
+        return "utf-8-sig" if name == "utf-8" else name
+
+    def _detected(self) -> str:
+        with self.bytes() as file:
+            sample = file.read(SAMPLE_BYTES)
+        found = chardet.detect(
+            sample, max_bytes=SAMPLE_BYTES, include_encodings=UNICODE + CODE_PAGES
+        )["encoding"]
+        if found is None or found == "ascii":
+            return "utf-8"
+        if not found.lower().startswith("utf"):
+            self._refuse_damaged_utf8(sample)
+            warn(
+                f"{self.name} is not UTF-8, and was read as {found}. If that is wrong, pass "
+                "--encoding."
+            )
+        return found
+
+    def _refuse_damaged_utf8(self, sample: Any) -> None:
+        """Read as a code page, every accent of such a file would be garbled."""
+        text = sample.decode(errors="replace")
+        if 0 < 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", "ignore")):
+            line = text.count("\n", 0, text.find("\ufffd")) + 1
+            raise ValueError(
+                f"{self.name}, line {line} is not UTF-8, though other lines are. Correct that "
+                "line, or pass --encoding."
+            )

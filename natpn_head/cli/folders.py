@@ -1,0 +1,83 @@
+"""A folder of pictures, with one sub-folder per class, or per split and then per class."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from PIL import Image
+
+from natpn_head.cli.layout import Record
+from natpn_head.notices import listed, warn
+
+IMAGE_COLUMN, FOLDER_LABEL = "path", "label"
+LITTER = ("thumbs.db", "desktop.ini", "__macosx")
+# Pictures that Pillow needs a plug-in for: named as unreadable, never skipped in silence.
+OTHER_PICTURES = (".heic", ".heif", ".jxl", ".avif")
+NOT_PICTURES = (".pdf", ".h5", ".hdf", ".mpg", ".mpeg", ".ps", ".eps")
+SPLITS = {
+    "train": "train|training",
+    "validation": "validation|valid|val|dev",
+    "test": "test|testing|eval|evaluation",
+}
+
+
+def read_folder(root: Path, split: str | None) -> Iterator[Record]:
+    """In sorted order. Where `root` holds splits, only `split` is read; None reads them all."""
+    splits = _splits(root)
+    if not splits or split is None:
+        return _pictures(root, depth=1 + bool(splits))
+    chosen = [name for name, kind in splits.items() if kind == split]
+    if len(chosen) != 1:
+        raise ValueError(
+            f"{root} holds the splits {listed(list(splits))}, not classes. Name the one to use, as "
+            f"in {root / next(iter(splits))}."
+        )
+    if splits.keys() - chosen:
+        warn(f"{root} holds the splits {listed(list(splits))}; only {chosen[0]!r} is read.")
+    return _pictures(root / chosen[0], depth=1)
+
+
+def _splits(root: Path) -> dict[str, str]:
+    """Each split's folder and kind. Empty where these are classes: "train" may be a vehicle."""
+    folders = _subfolders(root)
+    splits = {
+        folder.name: kind
+        for folder in folders
+        for kind, words in SPLITS.items()
+        if re.search(rf"(?<![a-z])({words})(set)?(?![a-z])", folder.name.lower())
+    }
+    has_classes = any(_subfolders(root / name) for name in splits)
+    return splits if has_classes and len({*splits.values()}) >= min(2, len(folders)) else {}
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if _is_shown(path.name) and path.is_dir())
+
+
+def _pictures(root: Path, depth: int) -> Iterator[Record]:
+    """A picture's label is the folder that it is under, `depth` levels below `root`."""
+    endings, others = {*Image.registered_extensions(), *OTHER_PICTURES} - {*NOT_PICTURES}, []
+    visited = set()
+    for folder, subfolders, files in os.walk(root, followlinks=True, onerror=_raise):
+        visited.add(Path(folder).resolve())
+        subfolders[:] = sorted(
+            n for n in subfolders if _is_shown(n) and Path(folder, n).resolve() not in visited
+        )
+        for path in (Path(folder, name) for name in sorted(files) if _is_shown(name)):
+            parts = path.relative_to(root).parts
+            if path.suffix.lower() in endings:
+                label = parts[depth - 1] if len(parts) > depth else None
+                yield Record(str(path), {IMAGE_COLUMN: str(path), FOLDER_LABEL: label})
+            else:
+                others.append(path.name)
+    if others:
+        warn(f"These files in {root} are not pictures, and are left out: {listed(others, 3)}.")
+
+
+def _is_shown(name: str) -> bool:
+    return not name.startswith(".") and name.lower() not in LITTER
+
+
+def _raise(error: OSError) -> None:
+    raise error
