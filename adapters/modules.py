@@ -87,7 +87,13 @@ class ModuleAdapter(HookedAdapter):
             settings = self.plan["images"] = self.plan.get("images") or self.image_settings()
             uncropped = {"crop_pct": 1.0, "crop_mode": "squash"} if whole else {}
             transforms[whole] = create_transform(**(settings | uncropped))
-        is_grey = self.plan["images"]["input_size"][0] == 1
+        channels = self.plan["images"]["input_size"][0]
+        if channels not in (1, 3):
+            raise ValueError(
+                f"This model takes {channels} channels, but a picture has 3. Pass preprocessed "
+                f"floats of shape ({channels}, height, width), or attach with processor=."
+            )
+        is_grey = channels == 1
         pixels: Tensor = transforms[whole](picture.convert("L") if is_grey else picture)
         return pixels
 

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from natpn_adapters import hub
 from natpn_adapters import items as kinds
 from natpn_adapters.hooked import Route, comes_from, unwrapped
+from natpn_adapters.hub import Location
 from natpn_adapters.modules import ModuleAdapter
 from natpn_adapters.taps import first_tensor
 from natpn_adapters.tracing import Trace, agree
 from natpn_head.training.unfreezing import in_eval_mode
 
-WEIGHTS = "model.safetensors"
-# Where our own `open` and `rebuild` note the folder that a model's weights came from.
-FOLDER = "natpn_folder"
+WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+# Where our own `open` and `rebuild` note the location that a model's weights came from.
+LOCATION = "natpn_location"
 
 
 class TimmAdapter(ModuleAdapter):
@@ -26,6 +26,7 @@ class TimmAdapter(ModuleAdapter):
 
     def __init__(self, backbone: nn.Module, **options: Any) -> None:
         super().__init__(backbone, **options)
+        self._given_location: Location | None = None
         if self.keep_classifier and not self._classes():
             raise ValueError(
                 "This timm model has no classifier to keep; use keep_classifier=False."
@@ -39,19 +40,25 @@ class TimmAdapter(ModuleAdapter):
         )
 
     @classmethod
-    def open(cls, name: str, keep_classifier: bool) -> nn.Module | None:
-        is_folder = Path(name).is_dir()
-        if not is_folder:
-            if name.startswith(("timm/", "hf-hub:", "hf_hub:")):
-                return _create(f"hf-hub:{name.rpartition(':')[2]}", pretrained=True)
+    def open(cls, name: str, keep_classifier: bool, **options: Any) -> nn.Module | None:
+        dtype = options.pop("dtype", "auto")
+        if Path(name).is_dir():
+            model = _open_at(Location.of(name, **options))
+        elif "/" not in name and _timm().is_model(name) and not options:
+            model = _create(name, pretrained=True)
+        else:
             if "/" not in name and _timm().is_model(name):
-                return _create(name, pretrained=True)
-        if "architecture" not in (hub.read_json(name, "config.json") or {}):
-            return None
-        model = _create(f"{'local-dir' if is_folder else 'hf-hub'}:{name}", pretrained=True)
-        if is_folder:
-            vars(model)["pretrained_cfg"][FOLDER] = str(Path(name).resolve())
-        return model
+                name = _timm().get_pretrained_cfg(name).hf_hub_id or name
+            name, _, revision = name.removeprefix("hf-hub:").removeprefix("hf_hub:").partition("@")
+            model = _open_at(Location.of(name, **{"revision": revision or None} | options))
+        return model if model is None or dtype == "auto" else model.to(dtype)
+
+    def configure(self, **options: Any) -> None:
+        """The Hub's options tell where the weights of a model that the caller loaded are."""
+        given = {n: options.pop(n) for n in ("revision", "subfolder", "token") if n in options}
+        super().configure(**options)
+        if given and (name := getattr(self.core, "pretrained_cfg", {}).get("hf_hub_id")):
+            self._given_location = Location.of(name, **given)
 
     def takes_images(self) -> bool:
         return True
@@ -123,7 +130,9 @@ class TimmAdapter(ModuleAdapter):
         own = getattr(model, "pretrained_cfg", {})
         if model is not self.backbone or "architecture" not in own:
             return None
-        arguments: dict[str, Any] = {"in_chans": self._channels()} if self._channels() != 3 else {}
+        arguments = _own_arguments(model)
+        if self._channels() != 3:
+            arguments["in_chans"] = self._channels()
         if hasattr(model, "forward_head"):
             arguments["num_classes"] = self._classes()
         else:
@@ -135,10 +144,18 @@ class TimmAdapter(ModuleAdapter):
         size = getattr(getattr(model, "patch_embed", None), "img_size", None)
         if size and list(size) != list(own.get("input_size", [3, *size])[1:]):
             arguments["img_size"] = list(size)
-        name = own.get(FOLDER) or own.get("hf_hub_id")
+        location = vars(model).get(LOCATION) or self._given_location
+        if location is None and own.get("hf_hub_id"):
+            name, _, revision = own["hf_hub_id"].partition("@")
+            location = Location(name, revision or None)
+        elif location is None and own.get("source") == "local-dir":
+            location = Location.of(own["file"])
+        for file in WEIGHTS[::-1]:
+            location = location and location.pinned(file)
         return {
-            "name": name,
-            "revision": name and hub.cached_revision(name, WEIGHTS),
+            "name": location and location.name,
+            "revision": location and location.revision,
+            "subfolder": location and location.subfolder,
             "architecture": own["architecture"],
             "arguments": arguments,
             "global_pool": pooling,
@@ -151,23 +168,26 @@ class TimmAdapter(ModuleAdapter):
         }
 
     @classmethod
-    def rebuild(cls, source: Mapping[str, Any], download: bool) -> nn.Module:
+    def rebuild(cls, source: Mapping[str, Any], download: bool, **options: Any) -> nn.Module:
         settings, arguments = dict(source["pretrained_cfg"]), dict(source["arguments"])
-        folder = settings.pop(FOLDER, None)
-        if source["name"]:
-            settings["file"] = str(hub.fetch(source["name"], WEIGHTS, source["revision"], download))
+        settings.pop("natpn_folder", None)  # which older heads have
+        location = source["name"] and Location(
+            source["name"], source["revision"], source.get("subfolder") or "", options.get("token")
+        )
+        if location:
+            settings["file"] = str(_weights_at(location, download))
         pretrained = {"pretrained": bool(source["name"]), "pretrained_cfg": settings}
         model = _create(source["architecture"], **pretrained, **arguments)
         if source["global_pool"] not in (None, _pool_type(model)):
             model = _create(
                 source["architecture"], **pretrained, **arguments, global_pool=source["global_pool"]
             )
-        if folder:
-            vars(model)["pretrained_cfg"][FOLDER] = folder
+        if location:
+            vars(model)[LOCATION] = location
         return model
 
     def is_twin(self, rebuilt: nn.Module) -> bool:
-        """timm does not keep the arguments that it was built with, so compare outputs too."""
+        """A model may have been changed since it was built, so compare outputs too."""
         if not super().is_twin(rebuilt):
             return False
         shape = self.plan.get("input_shape") or self.image_settings()["input_size"]
@@ -190,6 +210,33 @@ class TimmAdapter(ModuleAdapter):
         stated = getattr(self.core, "in_chans", None)
         first = getattr(self.first_layer, "in_channels", 3)
         return int(stated if isinstance(stated, int) else first if first < 3 else 3)
+
+
+def _open_at(location: Location) -> nn.Module | None:
+    config = location.read_json("config.json") or {}
+    if "architecture" not in config or "model_type" in config:  # transformers' wrapper has both
+        return None
+    location = location.pinned("config.json")
+    folder = location.name if location.is_local else _weights_at(location, download=True).parent
+    model = _create(f"local-dir:{folder}", pretrained=True)
+    vars(model)[LOCATION] = location
+    return model
+
+
+def _weights_at(location: Location, download: bool) -> Path:
+    found = next((path for file in WEIGHTS if (path := location.find(file, download))), None)
+    if found is None:
+        raise FileNotFoundError(f"{location.name} has no weights: neither {' nor '.join(WEIGHTS)}.")
+    return found
+
+
+def _own_arguments(model: nn.Module) -> dict[str, Any]:
+    """Those that it was built with, as far as JSON can hold them."""
+    try:
+        arguments: dict[str, Any] = json.loads(json.dumps(_timm().models.get_model_args(model)))
+    except (TypeError, ValueError):
+        return {}
+    return {name: value for name, value in arguments.items() if name != "global_pool"}
 
 
 def _hook_route(trace: Trace, latent: Tensor) -> Route | None:

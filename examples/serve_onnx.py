@@ -24,7 +24,8 @@ def tokens(text: str) -> dict[str, np.ndarray]:
     tokenizer = Tokenizer.from_str(json.dumps(recipe["tokenizer"]))
     tokenizer.no_padding()
     tokenizer.enable_truncation(recipe["max_length"])
-    row = tokenizer.encode(text)
+    text = recipe.get("prompt", "") + text
+    row = tokenizer.encode(text.lower() if recipe.get("lower_case") else text)
     columns = {
         "input_ids": row.ids,
         "attention_mask": row.attention_mask,

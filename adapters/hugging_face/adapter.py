@@ -8,9 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from natpn_adapters.hooked import HookedAdapter, Route, comes_from, mode_of, repeated_blocks
-from natpn_adapters.hugging_face import padding, routes, sources
+from natpn_adapters.hooked import (
+    HookedAdapter,
+    Route,
+    comes_from,
+    mode_of,
+    repeated_blocks,
+    unwrapped,
+)
+from natpn_adapters.hub import Location
+from natpn_adapters.hugging_face import padding, routes, sentences, sources, windows
 from natpn_adapters.hugging_face.preprocessing import Preprocessor
+from natpn_adapters.hugging_face.stages import Stages
 from natpn_adapters.pooling import at_matching_token
 from natpn_adapters.tracing import Trace
 from natpn_head.adapter import Encoded
@@ -30,10 +39,22 @@ class HuggingFaceAdapter(HookedAdapter):
     priority = 4
 
     def __init__(self, backbone: nn.Module, **options: Any) -> None:
+        if _is_sentence_transformer(backbone):
+            whole: Any = backbone
+            backbone, sentence = whole[0].auto_model, sentences.from_object(whole)
+        else:
+            sentence = vars(unwrapped(backbone)).get(sentences.ATTRIBUTE)
+        if any(weight.is_meta for weight in backbone.parameters()):
+            raise ValueError(
+                "Some of this model's weights are offloaded, or were never loaded. Load it with a "
+                "device_map that keeps them all in memory."
+            )
         super().__init__(backbone, **options)
+        uses_stages = sentence and self.pooling is None and self.layer is None
+        self.stages = Stages(sentence.stages if uses_stages else ())
         self._class_names = [kind.__name__ for kind in type(self.core).__mro__]
         self._classifies = any(map(sources.is_classifier, self._class_names))
-        self._inputs = Preprocessor(self)
+        self._inputs = Preprocessor(self, sentence)
         self._set_pad_id = False
         if self.keep_classifier and not self._classifies:
             raise ValueError(
@@ -45,12 +66,19 @@ class HuggingFaceAdapter(HookedAdapter):
 
     @classmethod
     def accepts(cls, backbone: nn.Module) -> bool:
-        return comes_from(backbone, "transformers") and hasattr(backbone, "main_input_name")
+        is_model = comes_from(backbone, "transformers") and hasattr(backbone, "main_input_name")
+        return is_model or _is_sentence_transformer(backbone)
 
     @classmethod
-    def open(cls, name: str, keep_classifier: bool) -> nn.Module | None:
-        model: nn.Module | None = sources.open_model(name)
+    def open(cls, name: str, keep_classifier: bool, **options: Any) -> nn.Module | None:
+        dtype = options.pop("dtype", torch.float32)
+        model: nn.Module | None = sources.open_model(Location.of(name, **options), dtype)
         return model
+
+    def configure(self, **options: Any) -> None:
+        self._inputs.configure(options)
+        if len(self.stages):
+            self.plan["sentence"]["stages"] = self.stages.digest()
 
     def encode(self, items: Sequence[Any], per_position: bool) -> list[Encoded]:
         return self._inputs.encode(items, per_position)
@@ -93,7 +121,8 @@ class HuggingFaceAdapter(HookedAdapter):
         sides = [
             self.plan[mode].get("padding") for mode in ("pooled", "positions") if mode in self.plan
         ]
-        return list(row.tensors) if {*sides} <= {"right", "left"} else super().batch_key(row)
+        can_pad = windows.LENGTHS in row.tensors or {*sides} <= {"right", "left"}
+        return list(row.tensors) if can_pad else super().batch_key(row)
 
     def collate(self, rows: Sequence[Encoded]) -> dict[str, Tensor]:
         if "input_ids" not in rows[0].tensors:
@@ -102,6 +131,8 @@ class HuggingFaceAdapter(HookedAdapter):
 
     def prepare(self, example: Encoded, per_position: bool) -> None:
         if mode_of(per_position) not in self.plan:
+            if windows.LENGTHS in example.tensors:
+                example = windows.unpack(example.tensors)[0]
             self._inputs.settle(example)
             self._give_pad_id()
         super().prepare(example, per_position)
@@ -127,6 +158,8 @@ class HuggingFaceAdapter(HookedAdapter):
             return route | self.named_layer(trace), trace
         if whole:
             return route | routes.classifier_route(trace, trace.result["logits"]), trace
+        if "sentence" in self.plan and not unpooled:
+            return route | {"sentence": True, "pooling": self.plan["sentence"]["pooling"]}, trace
         return route | routes.state_route(model, batch, route, trace, unpooled), trace
 
     def finish_route(self, route: Route, example: Encoded, per_position: bool) -> None:
@@ -160,6 +193,9 @@ class HuggingFaceAdapter(HookedAdapter):
             self.core.config.get_text_config().pad_token_id, self._set_pad_id = None, False
 
     def read(self, batch: Mapping[str, Any], per_position: bool, statistics: bool) -> Reading:
+        if windows.LENGTHS in batch:
+            each = partial(self.read, per_position=per_position, statistics=statistics)
+            return windows.read(batch, self.plan["pad_id"], each)
         side = self.plan[mode_of(per_position)].get("padding")
         if side is None or getattr(batch.get("attention_mask"), "ndim", 0) != 2:
             return super().read(batch, per_position, statistics)
@@ -170,6 +206,8 @@ class HuggingFaceAdapter(HookedAdapter):
 
     def run(self, batch: Mapping[str, Any], route: Route) -> tuple[Tensor | None, Tensor | None]:
         output = routes.invoke(self.core, batch, route)
+        if route.get("sentence"):
+            return self.stages.embedding(output, batch, self.plan["sentence"]), None
         return output[route["field"]] if "field" in route else None, output.get("logits")
 
     def arrange(
@@ -215,12 +253,24 @@ class HuggingFaceAdapter(HookedAdapter):
         (enable or self.core.gradient_checkpointing_enable)(*args, **kwargs)
 
     def source(self) -> dict[str, Any] | None:
-        return sources.describe(self.backbone)
+        return sources.describe(self.backbone, self._inputs.origin)
 
     @classmethod
-    def rebuild(cls, source: Mapping[str, Any], download: bool) -> nn.Module:
-        model: nn.Module = sources.rebuild(source, download)
+    def rebuild(cls, source: Mapping[str, Any], download: bool, **options: Any) -> nn.Module:
+        model: nn.Module = sources.rebuild(source, download, options.get("token"))
         return model
+
+    def save_parts(self, folder: Path) -> bool:
+        if len(self.stages):
+            self.stages.save(folder)
+        return bool(len(self.stages))
+
+    def load_parts(self, folder: Path | None) -> None:
+        is_given = len(self.stages) and self.stages.digest() == self.plan.get("sentence", {}).get(
+            "stages"
+        )
+        if not is_given:
+            self.stages = Stages() if folder is None else Stages.load(folder)
 
     def save_processor(self, folder: Path) -> bool:
         return self._inputs.save(folder)
@@ -228,3 +278,7 @@ class HuggingFaceAdapter(HookedAdapter):
     @classmethod
     def load_processor(cls, folder: Path) -> Any:
         return sources.load_processor(folder)
+
+
+def _is_sentence_transformer(backbone: nn.Module) -> bool:
+    return sentences.is_model(backbone) and sentences.has_plain_transformer(backbone)

@@ -1,7 +1,9 @@
 """Pictures and waveforms, through the model's own processor."""
 
+import io
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,9 @@ from PIL import Image
 
 from natpn_adapters.items import as_tensor
 from natpn_head.adapter import Encoded
+
+# In milliseconds. That extractor counts its limit in frames.
+AST_HOP, AST_FRAME = 10, 25
 
 
 def encode_picture(processor: Any, picture: Image.Image, whole: bool) -> Encoded:
@@ -25,28 +30,18 @@ def encode_picture(processor: Any, picture: Image.Image, whole: bool) -> Encoded
 
 
 def is_waveform(item: Any) -> bool:
-    if isinstance(item, str | os.PathLike | Mapping) or hasattr(item, "get_all_samples"):
+    if isinstance(item, str | bytes | os.PathLike | Mapping) or hasattr(item, "get_all_samples"):
         return True
     shape = as_tensor(item).shape
     return len(shape) == 1 or (len(shape) == 2 and min(shape) <= 2)
 
 
 def encode_waveform(extractor: Any, item: Any) -> Encoded:
-    """An array is taken to be at the model's own rate; a WAV file or a dict says its rate."""
+    """An array is taken to be at the model's own rate; a file or a dict says its rate."""
     from scipy import signal
-    from scipy.io import wavfile
 
-    rate = wanted = extractor.sampling_rate
-    if isinstance(item, str | os.PathLike):
-        rate, item = wavfile.read(item)
-    elif isinstance(item, Mapping) or hasattr(item, "get_all_samples"):
-        rate, item = item["sampling_rate"], item["array"]
-    samples = as_tensor(item).cpu().numpy()
-    if samples.dtype.kind in "iu":
-        half = 2.0 ** (8 * samples.itemsize - 1)
-        samples = samples / half - (samples.dtype.kind == "u")
-    if samples.ndim == 2:
-        samples = samples.mean(int(np.argmin(samples.shape)))
+    wanted = extractor.sampling_rate
+    samples, rate = _samples_of(item, wanted)
     if not samples.size:
         raise ValueError("This waveform is empty.")
     if rate != wanted:
@@ -57,5 +52,45 @@ def encode_waveform(extractor: Any, item: Any) -> Encoded:
         return_attention_mask=True,
         return_tensors="pt",
     )
-    truncated = len(samples) > getattr(extractor, "n_samples", len(samples))
+    most = getattr(extractor, "n_samples", len(samples))
+    if type(extractor).__name__ == "ASTFeatureExtractor":
+        most = (extractor.max_length * AST_HOP + AST_FRAME) * wanted // 1000 - 1
+    truncated = len(samples) > most
     return Encoded({name: values[0] for name, values in batch.items()}, truncated=truncated)
+
+
+def _samples_of(item: Any, usual_rate: int) -> tuple[np.ndarray, int]:
+    """One channel, from −1 to 1, and its rate."""
+    if isinstance(item, Mapping) and "array" not in item and item.keys() & {"bytes", "path"}:
+        item = item.get("bytes") or item.get("path")  # a data set's audio, not yet decoded
+    if isinstance(item, str | bytes | os.PathLike):
+        return _read_sound(item)
+    rate = usual_rate
+    if isinstance(item, Mapping) and not item.keys() >= {"array", "sampling_rate"}:
+        raise ValueError(
+            f'This input has {list(item)}. Give {{"array": ..., "sampling_rate": ...}}.'
+        )
+    if isinstance(item, Mapping) or hasattr(item, "get_all_samples"):
+        rate, item = item["sampling_rate"], item["array"]
+    samples = as_tensor(item).cpu().numpy()
+    if samples.dtype.kind in "iu":
+        peak = np.abs(samples).max(initial=0)
+        if peak and (samples.itemsize > 4 or (samples.itemsize == 4 and peak <= 2**15)):
+            raise ValueError(
+                f"These samples are {samples.dtype}, which does not tell how loud they are. Give "
+                "floats from −1 to 1, or for 16-bit sound np.array(samples, np.int16)."
+            )
+        samples = samples / 2.0 ** (8 * samples.itemsize - 1) - (samples.dtype.kind == "u")
+    return samples.mean(int(np.argmin(samples.shape))) if samples.ndim == 2 else samples, rate
+
+
+def _read_sound(file: Any) -> tuple[np.ndarray, int]:
+    import soundfile
+
+    name = "This sound" if isinstance(file, bytes) else os.fspath(file)
+    try:
+        with io.BytesIO(file) if isinstance(file, bytes) else Path(file).open("rb") as contents:
+            channels, rate = soundfile.read(contents, always_2d=True)
+    except soundfile.LibsndfileError as error:
+        raise ValueError(f"{name} cannot be read as sound: {error.error_string}") from error
+    return channels.mean(1), rate

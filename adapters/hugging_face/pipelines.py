@@ -15,32 +15,60 @@ FIELDS = {
 
 
 class NatPNPipeline(Pipeline):  # type: ignore[misc]
-    """Returns a list with one dict per input. The model batches and preprocesses by itself."""
+    """Returns one dict per input, or with `top_k` a list of them. The model batches by itself."""
 
-    def __init__(self, model: NatPNModel) -> None:
+    def __init__(self, model: NatPNModel, **options: Any) -> None:
         # Not the base class's constructor: it expects a `PreTrainedModel`, and moves it.
         self.model, self.task = model, model.task
+        self._options = options
+        self._sanitize_parameters(**options)
 
-    def __call__(self, inputs: Any, **options: Any) -> list[dict[str, Any]]:
-        return self.run_single(inputs, *self._sanitize_parameters(**options))
+    def __call__(self, inputs: Any, **options: Any) -> list[Any]:
+        return self.run_single(inputs, *self._sanitize_parameters(**self._options | options))
 
     def run_single(
-        self, inputs: Any, _: Any, options: dict[str, Any], __: Any
-    ) -> list[dict[str, Any]]:
-        return self.postprocess(self._forward(self.preprocess(inputs), **options))
+        self, inputs: Any, _: Any, options: dict[str, Any], shown: dict[str, Any]
+    ) -> list[Any]:
+        return self.postprocess(self._forward(self.preprocess(inputs), **options), **shown)
 
-    def _sanitize_parameters(self, batch_size: int = 32) -> tuple[dict[str, Any], ...]:
-        return {}, {"batch_size": batch_size}, {}
+    def _sanitize_parameters(
+        self, batch_size: int = 32, truncation: bool | str = True, **shown: Any
+    ) -> tuple[dict[str, Any], ...]:
+        if unknown := sorted(shown.keys() - {"top_k"}):
+            raise ValueError(
+                f"This pipeline takes batch_size, top_k and truncation, not {unknown[0]}. Settings "
+                "such as max_length go to attach, since the head is fitted with them."
+            )
+        top_k = shown.get("top_k")
+        if top_k is not None and (not isinstance(top_k, int) or top_k < 1):
+            raise ValueError(f"top_k={top_k!r} is not valid; use 1 or more, or None for all.")
+        may_cut = truncation not in (False, "do_not_truncate")
+        return {}, {"batch_size": batch_size, "may_cut": may_cut}, shown
 
     def preprocess(self, inputs: Any) -> Any:
         return inputs
 
-    def _forward(self, inputs: Any, batch_size: int) -> Any:
-        return self.model.predict(inputs, batch_size=batch_size, progress=False)
+    def _forward(self, inputs: Any, batch_size: int, may_cut: bool) -> Any:
+        prediction = self.model.predict(inputs, batch_size=batch_size, progress=False)
+        if not may_cut and prediction.truncated.any():
+            raise ValueError(
+                f"Row {int(prediction.truncated.nonzero()[0, 0])} is longer than the model takes. "
+                'Pass truncation=True, or attach with long_texts="chunk".'
+            )
+        return prediction
 
-    def postprocess(self, prediction: Any) -> list[dict[str, Any]]:
+    def postprocess(self, prediction: Any, **shown: Any) -> list[Any]:
         records = prediction.to_records()
-        return [{name: record.get(field) for field, name in FIELDS.items()} for record in records]
+        best = [{name: record.get(field) for field, name in FIELDS.items()} for record in records]
+        if "top_k" not in shown:
+            return best
+        if prediction.probs is None or prediction.mask is not None:
+            raise ValueError("top_k needs classes, and one answer per input; leave it out.")
+        scores, ranked = (x[:, : shown["top_k"]].tolist() for x in prediction.probs.sort(-1, True))
+        return [
+            [row | {"label": prediction.classes[i], "score": p} for i, p in zip(*each, strict=True)]
+            for row, *each in zip(best, ranked, scores, strict=True)
+        ]
 
     def save_pretrained(self, path: Any) -> None:
         self.model.save_pretrained(path)
@@ -49,7 +77,7 @@ class NatPNPipeline(Pipeline):  # type: ignore[misc]
         return f"NatPNPipeline({type(self.model.backbone).__name__}, task={self.task!r})"
 
 
-def build_pipeline(model: NatPNModel) -> NatPNPipeline:
+def build_pipeline(model: NatPNModel, **options: Any) -> NatPNPipeline:
     if not isinstance(model, NatPNModel):
         raise ValueError("pipeline needs a model from attach or load.")
-    return NatPNPipeline(model)
+    return NatPNPipeline(model, **options)

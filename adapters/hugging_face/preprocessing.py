@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,9 @@ from PIL import Image
 
 from natpn_adapters import items as kinds
 from natpn_adapters.hooked import HookedAdapter
-from natpn_adapters.hugging_face import media, sources, texts
+from natpn_adapters.hugging_face import media, origins, sources, text_settings, texts
 from natpn_adapters.hugging_face.routes import parameter_names
-from natpn_adapters.hugging_face.sentence_pooling import own_max_length
+from natpn_adapters.hugging_face.sentences import Sentence
 from natpn_head.adapter import Encoded
 
 READY_INPUTS = {
@@ -24,6 +25,7 @@ READY_INPUTS = {
 }
 PARTS = {"text": "tokenizer", "image": "image_processor", "audio": "feature_extractor"}
 COLUMNS = {"image": ("image", "img"), "audio": ("audio",)}
+HUB_OPTIONS = ("revision", "subfolder", "token")
 MADE_UP_TEXTS = [
     "A short one.",
     "Here is a somewhat longer sentence, to give the batch some padding.",
@@ -31,8 +33,8 @@ MADE_UP_TEXTS = [
 
 
 class Preprocessor:
-    def __init__(self, adapter: HookedAdapter) -> None:
-        self._adapter = adapter
+    def __init__(self, adapter: HookedAdapter, sentence: Sentence | None) -> None:
+        self._adapter, self._sentence = adapter, sentence
         model = adapter.core
         self.argument_names = parameter_names(type(model).forward)
         has_towers = hasattr(model, "get_image_features") and hasattr(model, "get_text_features")
@@ -43,6 +45,58 @@ class Preprocessor:
         # A model with two towers uses whichever the first inputs are for.
         self.own_modality = None if has_towers else READY_INPUTS.get(main, "other")
         self._found: dict[str, Any] = {}
+        if sentence is not None and sentence.tokenizer is not None:
+            self._found["text"] = sentence.tokenizer
+        self._hub_options: dict[str, Any] = {}
+
+    @cached_property
+    def origin(self) -> origins.Origin | None:
+        return origins.origin_of(self._adapter.core, **self._hub_options)
+
+    def configure(self, options: Mapping[str, Any]) -> None:
+        self._hub_options = {name: x for name, x in options.items() if name in HUB_OPTIONS}
+        text_options = {name: x for name, x in options.items() if name not in HUB_OPTIONS}
+        if text_options and self.own_modality not in ("text", None):
+            raise ValueError(f"{next(iter(text_options))}= is for a model of texts; leave it out.")
+        if text_options or self.own_modality == "text":
+            self._plan_texts(**text_options)
+            if text_options:
+                self._text_encoder().check_room()
+
+    def _plan_texts(self, **options: Any) -> None:
+        adapter, sentence = self._adapter, self._sentence
+        has_pooling = adapter.pooling is not None or adapter.layer is not None
+        if sentence is None:
+            classifies = any(sources.is_classifier(x.__name__) for x in type(adapter.core).__mro__)
+            origin = None if classifies else self.origin
+            sentence = text_settings.sentence_of(adapter.core, origin, has_pooling)
+        adapter.plan |= text_settings.text_plan(
+            adapter.core, self._tokenizer(), sentence, **options
+        )
+        if (sentence.pooling or sentence.stages) and not has_pooling:
+            counts_prompt = sentence.stages or not sentence.pools_prompt
+            adapter.plan["sentence"] = {
+                "pooling": sentence.pooling,
+                "prompt_tokens": self._text_encoder().prompt_tokens() if counts_prompt else 0,
+                "width": sentence.width,
+            }
+
+    def _tokenizer(self) -> Any:
+        """None where there is none. Beside the caller's own function, the model's."""
+        given = self._adapter.processor
+        return self._own("text") if _is_function(given) else self._processor("text", False)
+
+    def _text_encoder(self) -> texts.TextEncoder:
+        if "max_length" not in self._adapter.plan:
+            self._plan_texts()
+        plan, config = self._adapter.plan, self._adapter.core.config.get_text_config()
+        closing = (getattr(config, f"{kind}_token_id", None) for kind in ("eos", "sep"))
+        return texts.TextEncoder(
+            self._tokenizer(),
+            plan["max_length"],
+            closing_ids=tuple(i for i in closing if isinstance(i, int)),
+            **{name: plan[name] for name in ("chunks", "prompt", "lower_case") if name in plan},
+        )
 
     @property
     def modality(self) -> str:
@@ -55,10 +109,7 @@ class Preprocessor:
             "text" if "input_ids" in example.tensors else "image"
         )
         if "input_ids" in example.tensors:
-            config, tokenizer = (
-                self._adapter.core.config.get_text_config(),
-                self._processor("text", False),
-            )
+            config, tokenizer = self._adapter.core.config.get_text_config(), self._tokenizer()
             holders = [(config, "pad"), (tokenizer, "pad"), (tokenizer, "eos"), (config, "eos")]
             ids = [getattr(holder, f"{kind}_token_id", None) for holder, kind in holders]
             size = getattr(config, "vocab_size", None) or texts.NO_LIMIT
@@ -68,20 +119,40 @@ class Preprocessor:
         modality = (
             self._adapter.plan.get("modality") or self.own_modality or _guess_modality(items[0])
         )
-        rows = [self._ready(item, modality) for item in items]
+        encoder = self._text_encoder() if modality == "text" else None
+        if encoder and _is_function(self._adapter.processor):
+            items = [self._through_function(item, encoder.prompt) for item in items]
+        rows = [self._ready(item, modality, encoder) for item in items]
         raw = [item for item, row in zip(items, rows, strict=True) if row is None]
         if not raw:
             fresh = []
-        elif modality == "text":
-            fresh = texts.encode_texts(
-                self._processor("text"), raw, self._max_length(), per_position
-            )
+        elif encoder:
+            self._processor("text")
+            texts.warn_of_unread_texts(raw[0])
+            fresh = encoder.words(raw) if per_position else encoder.texts(raw)
         else:
             fresh = [self._encode_media(item, modality, per_position) for item in raw]
         remaining = iter(fresh)
         return [row or next(remaining) for row in rows]
 
-    def _ready(self, item: Any, modality: str) -> Encoded | None:
+    def _through_function(self, item: Any, prompt: str) -> Any:
+        """The caller's own function gives ids, or a dict with `input_ids`, for one text."""
+        if _is_numeric(item) or (isinstance(item, Mapping) and "input_ids" in item):
+            return item
+        if not isinstance(item, Mapping) or "text_pair" not in item:
+            item = kinds.column_of(item, texts.TEXT_COLUMNS)
+        result = self._adapter.processor(prompt + item if isinstance(item, str) else item)
+        named = result if isinstance(result, Mapping) else {"input_ids": result}
+        if "input_ids" not in named or isinstance(result, str):
+            raise ValueError(
+                f"processor= gave {result!r:.60}. For a text it must give token ids, or a dict with "
+                '"input_ids". To put words before each text, use prompt=.'
+            )
+        tensors = {name: kinds.as_tensor(value) for name, value in named.items()}
+        is_batch = tensors["input_ids"].ndim == 2 and len(tensors["input_ids"]) == 1
+        return {name: x[0] for name, x in tensors.items()} if is_batch else tensors
+
+    def _ready(self, item: Any, modality: str, encoder: texts.TextEncoder | None) -> Encoded | None:
         """An input that is already tensors, or None."""
         if isinstance(item, str):
             return None
@@ -100,11 +171,9 @@ class Preprocessor:
             raise ValueError(
                 f"This head reads the {modality} tower; attach again for the other one."
             )
-        return (
-            texts.encode_ids(tensors, self._max_length())
-            if "input_ids" in tensors
-            else Encoded(tensors)
-        )
+        if "input_ids" not in tensors:
+            return Encoded(tensors)
+        return (encoder or self._text_encoder()).ids(tensors)
 
     def _encode_media(self, item: Any, modality: str, per_position: bool) -> Encoded:
         item = kinds.column_of(item, COLUMNS.get(modality, ()))
@@ -120,11 +189,22 @@ class Preprocessor:
                     else kinds.ready_pixels(pixels, channels)
                 }
             )
+        if modality == "audio" and _is_function(self._adapter.processor):
+            result = self._adapter.processor(item)
+            named = result if isinstance(result, Mapping) else {self._main: result}
+            return Encoded({name: kinds.as_tensor(value) for name, value in named.items()})
         if modality == "audio" and media.is_waveform(item):
             is_array = _is_numeric(item) and self._main == "input_values"
             if (extractor := self._processor("audio", required=not is_array)) is not None:
-                return media.encode_waveform(extractor, item)
-        return Encoded({self._main: kinds.as_tensor(item)})
+                return self._long_enough(media.encode_waveform(extractor, item))
+        return self._long_enough(Encoded({self._main: kinds.as_tensor(item)}))
+
+    def _long_enough(self, row: Encoded) -> Encoded:
+        frames = getattr(self._adapter.core, "_get_feat_extract_output_lengths", None)
+        samples = row.tensors.get("input_values")
+        if frames and samples is not None and samples.ndim == 1 and frames(len(samples)) < 1:
+            raise ValueError(f"This sound has {len(samples)} samples, too few for one frame.")
+        return row
 
     def _processor(self, modality: str, required: bool = True) -> Any:
         given = self._adapter.processor
@@ -133,23 +213,17 @@ class Preprocessor:
         if given is not None:
             is_joint = hasattr(given, "tokenizer") and hasattr(given, "save_pretrained")
             return getattr(given, PARTS[modality], given) if is_joint else given
-        if modality not in self._found:
-            self._found[modality] = sources.find_processor(
-                self._adapter.core.name_or_path, modality
-            )
-        if self._found[modality] is None and required:
+        if self._own(modality) is None and required:
             raise ValueError(
                 f"No {PARTS[modality].replace('_', ' ')} was found with this model. Attach with "
                 "processor=, or pass inputs that are already preprocessed."
             )
         return self._found[modality]
 
-    def _max_length(self) -> int:
-        plan, model = self._adapter.plan, self._adapter.core
-        if "max_length" not in plan:
-            limit = texts.max_length_of(model, self._processor("text", required=False))
-            plan["max_length"] = min(limit, own_max_length(model.name_or_path) or limit)
-        return int(plan["max_length"])
+    def _own(self, modality: str) -> Any:
+        if modality not in self._found:
+            self._found[modality] = sources.find_processor(self.origin, modality)
+        return self._found[modality]
 
     def is_one(self, shape: Sequence[int]) -> bool:
         if self.modality == "image" and (self.own_modality or len(shape) > 2):
@@ -187,9 +261,20 @@ class Preprocessor:
 
     def describe(self) -> dict[str, Any]:
         processor = self._processor(self.modality, required=False)
-        described = {name: self._adapter.plan.get(name) for name in ("max_length", "pad_id")}
+        plan = self._adapter.plan
+        if plan.get("chunks"):
+            raise ValueError('A graph reads one window, so long_texts="chunk" cannot be exported.')
+        described = {n: plan.get(n) for n in ("max_length", "pad_id", "prompt", "lower_case")}
         if hasattr(processor, "backend_tokenizer"):
-            described["tokenizer"] = json.loads(processor.backend_tokenizer.to_str())
+            described["tokenizer"] = json.loads(processor.backend_tokenizer.to_str()) | {
+                "padding": None,  # both are state, which the last call has left
+                "truncation": {
+                    "direction": processor.truncation_side.title(),
+                    "max_length": plan["max_length"],
+                    "strategy": "LongestFirst",
+                    "stride": 0,
+                },
+            }
         elif hasattr(processor, "to_json_string"):
             described["processor"] = json.loads(processor.to_json_string())
         return {name: value for name, value in described.items() if value is not None}
@@ -197,6 +282,11 @@ class Preprocessor:
     def save(self, folder: Path) -> bool:
         processor = self._processor(self.modality, required=False)
         return sources.save_processor(processor, folder)
+
+
+def _is_function(processor: Any) -> bool:
+    is_library = any(hasattr(processor, name) for name in ("save_pretrained", "sampling_rate"))
+    return processor is not None and not is_library
 
 
 def _is_numeric(item: Any) -> bool:

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from natpn_adapters.hooked import Route
-from natpn_adapters.hugging_face.sentence_pooling import own_pooling
 from natpn_adapters.pooling import at_matching_token
 from natpn_adapters.tracing import Trace, agree
 
 # Tokenizers and extractors give these whether or not the model takes them.
 OPTIONAL_ARGUMENTS = ("attention_mask", "token_type_ids")
 MAX_PREFIX_TOKENS = 16
+# How far rounding may move a state, in epsilons of the largest.
+ROUNDING = 32
 
 
 @cache
@@ -97,13 +98,13 @@ def state_route(
     pooler = getattr(entry_of(model, route["call"])[0], "pooler", None)
     if "pooler_output" in output and (pooler is None or not list(pooler.parameters())):
         fields.append("pooler_output")
-    pooling = own_pooling(model.name_or_path) if is_text else []
-    if "last_hidden_state" in output and (unpooled or pooling or not fields):
+    if "last_hidden_state" in output and (unpooled or not fields):
         fields = ["last_hidden_state"]
     if not fields:
         raise ValueError(f"This model's output has no hidden state. {trace.candidates()}")
     states = output[fields[0]]
-    if not pooling and states.ndim == 3:
+    pooling = ["mean"]
+    if states.ndim == 3:
         has_class_token = any(name.endswith("cls_token") for name, _ in model.named_parameters())
         is_causal = is_text and _is_causal(model, batch, route, states)
         pooling = [
@@ -114,7 +115,7 @@ def state_route(
             else "mean"
         ]
     first = states.ndim == 4 and trace.has_channels_first(states)
-    return {"field": fields[0], "channels_first": first, "pooling": pooling or ["mean"]}
+    return {"field": fields[0], "channels_first": first, "pooling": pooling}
 
 
 def _is_causal(model: Any, batch: Mapping[str, Tensor], route: Route, states: Tensor) -> bool:
@@ -123,7 +124,13 @@ def _is_causal(model: Any, batch: Mapping[str, Tensor], route: Route, states: Te
         return any(getattr(module, "is_causal", False) for module in model.modules())
     ids[:, -1] = (ids[:, -1] - 1).abs()
     changed = invoke(model, {**batch, "input_ids": ids}, route)["last_hidden_state"]
-    return bool(changed[:, :-1].equal(states[:, :-1]))
+    # Not bit for bit: in a mixture of experts, one token changes how the others are rounded.
+    moved = (changed - states).float().abs()
+    body = entry_of(model, route["call"])[0]
+    modules = body.modules() if isinstance(body, torch.nn.Module) else []
+    is_declared = any(getattr(module, "is_causal", False) is True for module in modules)
+    rounding = min(ROUNDING * torch.finfo(states.dtype).eps, 0.02) * states.float().abs().amax()
+    return bool(moved[:, :-1].amax() <= (rounding if is_declared else 0))
 
 
 def as_map(tokens: Tensor, images: Tensor) -> Tensor:

@@ -1,33 +1,47 @@
 """Texts, pairs, lists of words and ready token ids, as unpadded rows."""
 
 import itertools
+import re
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from natpn_adapters.hugging_face import windows
 from natpn_adapters.items import column_of
 from natpn_head.adapter import Encoded
+from natpn_head.notices import warn
 
 TEXT_COLUMNS = ("text", "sentence", "tokens", "words")
+SECOND_TEXTS = re.compile(
+    r"(question|query|answer|context|passage|premise|hypothesis|claim|title|sentence|text)[\W_]?\w?"
+)
 # Tokenizers that have no limit state a huge one.
 NO_LIMIT = 1_000_000
+
+POSITION_LIMITS = ("max_encoder_position_embeddings", "max_position_embeddings", "max_seq_len")
+# A text is clipped before it is tokenized, this many tokens past the limit: clipping changes the
+# last word's tokens, and WordPiece gives a word up to 100.
+SPARE_TOKENS = 128
+CHARACTERS_PER_TOKEN = 6
 
 # A fast tokenizer keeps its truncation as state, and refuses concurrent changes to it.
 _tokenizing = threading.Lock()
 
 
-def max_length_of(model: Any, tokenizer: Any) -> int:
+def positions_of(model: Any) -> int:
+    """The most tokens that a model can take."""
     config = model.config.get_text_config()
-    positions = getattr(config, "max_position_embeddings", None) or -1
+    positions = next((n for name in POSITION_LIMITS if (n := getattr(config, name, None))), -1)
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     if getattr(table, "padding_idx", None) is not None:  # RoBERTa counts from past its padding
         positions -= table.padding_idx + 1  # type: ignore[union-attr]
-    limits = (positions, getattr(tokenizer, "model_max_length", NO_LIMIT), NO_LIMIT)
-    return int(min(limit for limit in limits if limit > 0))
+    return min(positions, NO_LIMIT) if positions > 0 else NO_LIMIT
 
 
 def words_of(item: Any) -> list[str] | None:
@@ -38,103 +52,222 @@ def words_of(item: Any) -> list[str] | None:
     return [str(word) for word in text] if is_list else None
 
 
-def encode_texts(
-    tokenizer: Any, items: Sequence[Any], limit: int, per_position: bool
-) -> list[Encoded]:
-    if per_position:
-        return _encode_words(tokenizer, items, limit)
-    pairs = [_pair(item) for item in items]
-    rows: dict[int, Encoded] = {}
-    for has_pair in (False, True):
-        if places := [i for i, pair in enumerate(pairs) if (pair[1] is not None) == has_pair]:
-            columns = [[pairs[i][side] for i in places] for side in range(1 + has_pair)]
-            rows |= dict(zip(places, _tokenize(tokenizer, columns, limit)[0], strict=True))
-    return [rows[place] for place in range(len(items))]
+@dataclass(frozen=True)
+class TextEncoder:
+    """Without a tokenizer, `closing_ids` are the tokens that may end ready ids."""
 
+    tokenizer: Any
+    limit: int
+    chunks: bool = False
+    prompt: str = ""
+    lower_case: bool = False
+    closing_ids: tuple[int, ...] = ()
 
-def encode_ids(tensors: dict[str, Tensor], limit: int) -> Encoded:
-    """Strips the padding, on whichever side it is."""
-    ids = tensors["input_ids"]
-    if ids.ndim != 1 or ids.is_floating_point():
-        raise ValueError(
-            f"Token ids are one integer sequence per input, not {ids.dtype} {tuple(ids.shape)}."
+    def texts(self, items: Sequence[Any]) -> list[Encoded]:
+        pairs = [_pair(item) for item in items]
+        rows: dict[int, Encoded] = {}
+        for size in (1, 2):
+            if places := [i for i, pair in enumerate(pairs) if len(pair) == size]:
+                found = self._texts([pairs[i] for i in places])
+                rows |= dict(zip(places, found, strict=True))
+        return [rows[place] for place in range(len(items))]
+
+    def ids(self, tensors: dict[str, Tensor]) -> Encoded:
+        """Strips the padding, on whichever side it is, and cuts as the tokenizer would."""
+        ids = tensors["input_ids"]
+        if ids.ndim != 1 or ids.is_floating_point():
+            raise ValueError(
+                f"Token ids are one integer sequence per input, not {ids.dtype} {tuple(ids.shape)}."
+            )
+        real = tensors.get("attention_mask", torch.ones_like(ids)) != 0
+        if not real.any():
+            raise ValueError("This input has no tokens: its attention mask is all zeros.")
+        kept, count = real, int(real.sum())
+        if count > self.limit:
+            start, stop = self._body(ids[real].tolist())
+        if count > self.limit and not self.chunks:
+            excess, ranks = count - self.limit, real.cumsum(0) - 1
+            first = start if self._cuts_left else stop - excess
+            kept = real & ((ranks < first) | (ranks >= first + excess))
+        stripped = {n: x[kept] if x.shape[:1] == ids.shape else x for n, x in tensors.items()}
+        stripped |= {"input_ids": ids[kept].long(), "attention_mask": real[kept].long()}
+        positions = torch.where(kept, kept.cumsum(0) - 1, -1)
+        row = Encoded(stripped, positions, bool((real != kept).any()))
+        return windows.split(row, start, stop, self.limit) if kept.sum() > self.limit else row
+
+    def words(self, items: Sequence[Any]) -> list[Encoded]:
+        """Each word is represented by its first token."""
+        found = [words_of(item) for item in items]
+        sentences = [words for words in found if words is not None]
+        if not getattr(self.tokenizer, "is_fast", False) or len(sentences) < len(found):
+            raise ValueError(
+                "Labels per word need a fast tokenizer, and a text or a list of words per row."
+            )
+        # Byte-level tokenizers mark a word's start by its space, which splitting has removed.
+        is_bytes = "ByteLevel" in repr(self.tokenizer.backend_tokenizer.pre_tokenizer)
+        space = " " if is_bytes and not getattr(self.tokenizer, "add_prefix_space", False) else ""
+        lead, most = self.prompt.split(), None if self.chunks else 2 * self.limit
+        spaced = [
+            [space + self._plain(w) for w in lead + words[:most]] or [""] for words in sentences
+        ]
+        rows, batch = self._tokenize([spaced], is_split_into_words=True)
+        aligned = []
+        for place, (row, words) in enumerate(zip(rows, sentences, strict=True)):
+            owners = [None if w is None else w - len(lead) for w in batch.word_ids(place)]
+            own = [(t, word) for t, word in enumerate(owners) if word is not None and word >= 0]
+            starts = {word: token for token, word in reversed(own)}
+            is_cut = row.truncated or len(words[:most]) < len(words)
+            positions, token = [], 0
+            # A word of no tokens, such as a control character, borrows one.
+            for word in range(max(starts, default=-1) + 1 if is_cut else len(words)):
+                positions.append(token := starts.get(word, token))
+            row = Encoded(row.tensors, torch.tensor(positions, dtype=torch.long), is_cut)
+            if len(owners) > self.limit:
+                row = windows.split(row, own[0][0], own[-1][0] + 1, self.limit)
+            aligned.append(row)
+        return aligned
+
+    def prompt_tokens(self) -> int:
+        """With the special tokens before it, as sentence-transformers counts them."""
+        if not self.prompt or self.tokenizer is None:
+            return 0
+        ids = self._call([self._plain(self.prompt)])["input_ids"][0]
+        return len(ids) - (bool(ids) and ids[-1] in self.tokenizer.all_special_ids)
+
+    def check_room(self) -> None:
+        taken = len(self._edges[0]) + len(self._edges[1])
+        if self.limit - taken < 1:
+            raise ValueError(
+                f"max_length={self.limit} leaves no room for a text beside the {taken} tokens of the "
+                "prompt and the tokenizer. Raise it, or shorten the prompt."
+            )
+
+    def _texts(self, pairs: list[tuple[str, ...]]) -> list[Encoded]:
+        columns = [
+            [self._plain(self._clipped(self.prompt * (side == 0) + pair[side])) for pair in pairs]
+            for side in range(len(pairs[0]))
+        ]
+        rows, batch = self._tokenize(columns, return_special_tokens_mask=self.chunks)
+        for place, row in enumerate(rows):
+            if (count := len(row.tensors["input_ids"])) <= self.limit:
+                continue
+            start, stop = _longest_run(batch["special_tokens_mask"][place])
+            start = max(start, self._body(batch["input_ids"][place])[0])
+            # Of a pair, the shorter text is repeated in each window, if that leaves some room.
+            has_room = len(columns) == 1 or count - (stop - start) <= 0.75 * self.limit
+            rows[place] = (
+                windows.split(row, start, stop, self.limit)
+                if has_room
+                else replace(self, chunks=False)._texts([pairs[place]])[0]
+            )
+        return rows
+
+    def _plain(self, text: str) -> str:
+        """Half an emoji, which JSON allows, would crash the tokenizer."""
+        text = str(text) if text.isascii() else text.encode(errors="replace").decode()
+        return text.lower() if self.lower_case else text
+
+    def _clipped(self, text: str) -> str:
+        """Enough of a text to give the same tokens once they are truncated."""
+        wanted = self.limit + SPARE_TOKENS
+        size = CHARACTERS_PER_TOKEN * wanted
+        while not self.chunks and 2 * size < len(text):
+            part = text[-size:] if self._cuts_left else text[:size]
+            if len(self._call([self._plain(part)])["input_ids"][0]) > wanted:
+                return part
+            size *= 2
+        return text
+
+    @property
+    def _cuts_left(self) -> bool:
+        return getattr(self.tokenizer, "truncation_side", None) == "left"
+
+    @cached_property
+    def _edges(self) -> tuple[list[int], list[int]]:
+        """The tokens before a text, its prompt's too, and those after it."""
+        if self.tokenizer is None:
+            return [], []
+        found = self._call(
+            [self._plain(self.prompt.rstrip()), "a"], return_special_tokens_mask=True
         )
-    real = tensors.get("attention_mask", torch.ones_like(ids)) != 0
-    if not real.any():
-        raise ValueError("This input has no tokens: its attention mask is all zeros.")
-    kept = real & (real.cumsum(0) <= limit)
-    stripped = {n: x[kept] if x.shape[:1] == ids.shape else x for n, x in tensors.items()}
-    stripped |= {"input_ids": ids[kept].long(), "attention_mask": torch.ones_like(ids[kept]).long()}
-    return Encoded(stripped, torch.where(kept, kept.cumsum(0) - 1, -1), bool((real != kept).any()))
+        stop = _longest_run(found["special_tokens_mask"][1])[1]
+        prompt, after = found["input_ids"][0], found["input_ids"][1][stop:]
+        return prompt[: len(prompt) - len(after)], after
+
+    def _body(self, ids: list[int]) -> tuple[int, int]:
+        """Where the text itself starts and stops."""
+        before, after = self._edges
+        after = after or [i for i in ids[-1:] if i in self.closing_ids]
+        start = next((n for n, i in enumerate(before) if ids[n] != i), len(before))
+        return start, len(ids) - (len(after) if ids[len(ids) - len(after) :] == after else 0)
+
+    def _call(self, *columns: Any, **options: Any) -> Any:
+        with _tokenizing:
+            side = self.tokenizer.truncation_side
+            if options.get("is_split_into_words"):  # labels line up with the first words
+                self.tokenizer.truncation_side = "right"
+            try:
+                return self.tokenizer(*columns, verbose=False, **options)
+            finally:
+                self.tokenizer.truncation_side = side
+
+    def _tokenize(self, columns: list[Any], **options: Any) -> tuple[list[Encoded], Any]:
+        options |= {"truncation": not self.chunks, "return_attention_mask": True}
+        batch = self._call(*columns, max_length=None if self.chunks else self.limit, **options)
+        full = [i for i, ids in enumerate(batch["input_ids"]) if len(ids) >= self.limit]
+        cut = set()
+        if full and not self.chunks:
+            again = [[column[i] for i in full] for column in columns]
+            longer = self._call(*again, max_length=self.limit + 1, **options)["input_ids"]
+            cut = {i for i, ids in zip(full, longer, strict=True) if len(ids) > self.limit}
+        filler = {
+            "input_ids": self.tokenizer.eos_token_id or self.tokenizer.unk_token_id or 0,
+            "attention_mask": 1,
+        }
+        tensors = {}
+        for name in (name for name in batch if name != "special_tokens_mask"):
+            filled = [values or [filler.get(name, 0)] for values in batch[name]]  # "" may have none
+            flat = np.fromiter(itertools.chain.from_iterable(filled), np.int64)
+            tensors[name] = torch.from_numpy(flat).split([len(values) for values in filled])
+        return [
+            Encoded({n: x[i] for n, x in tensors.items()}, truncated=i in cut)
+            for i in range(len(columns[0]))
+        ], batch
 
 
-def _pair(item: Any) -> tuple[str, str | None]:
+def _longest_run(is_special: list[int]) -> tuple[int, int]:
+    """Where the longest stretch without special tokens starts and stops."""
+    marks = np.flatnonzero([1, *is_special, 1])
+    longest = int(np.diff(marks).argmax())
+    return int(marks[longest]), int(marks[longest + 1]) - 1
+
+
+def _pair(item: Any) -> tuple[str, ...]:
     text = column_of(item, TEXT_COLUMNS)
     second = item.get("text_pair") if isinstance(item, Mapping) else None
+    second = None if second != second else second  # a frame's empty cell
     if not isinstance(text, str) or not isinstance(second, str | None):
         found = f"has the columns {list(text)}" if isinstance(text, Mapping) else f"is {item!r:.60}"
         raise ValueError(
             f'This input {found}. Give a string, or {{"text": ..., "text_pair": ...}}.'
         )
-    return _well_formed(text), second and _well_formed(second)
+    return (text,) if second is None else (text, second)
 
 
-def _well_formed(text: str) -> str:
-    """Half an emoji, which JSON allows, would crash the tokenizer."""
-    return str(text) if text.isascii() else text.encode(errors="replace").decode()
-
-
-def _tokenize(
-    tokenizer: Any, columns: list[Any], limit: int, **options: Any
-) -> tuple[list[Encoded], Any]:
-    options |= {"truncation": True, "return_attention_mask": True}
-    with _tokenizing:
-        batch = tokenizer(*columns, max_length=limit, **options)
-        full = [i for i, ids in enumerate(batch["input_ids"]) if len(ids) >= limit]
-        cut = set()
-        if full:
-            again = tokenizer(
-                *([c[i] for i in full] for c in columns), max_length=limit + 1, **options
-            )
-            cut = {i for i, ids in zip(full, again["input_ids"], strict=True) if len(ids) > limit}
-    filler = {
-        "input_ids": tokenizer.eos_token_id or tokenizer.unk_token_id or 0,
-        "attention_mask": 1,
-    }
-    tensors = {}
-    for name, lists in batch.items():
-        filled = [values or [filler.get(name, 0)] for values in lists]  # "" may have no token
-        flat = np.fromiter(itertools.chain.from_iterable(filled), np.int64)
-        tensors[name] = torch.from_numpy(flat).split([len(values) for values in filled])
-    count = len(columns[0])
-    return [
-        Encoded({n: x[i] for n, x in tensors.items()}, truncated=i in cut) for i in range(count)
-    ], batch
-
-
-def _encode_words(tokenizer: Any, items: Sequence[Any], limit: int) -> list[Encoded]:
-    """Each word is represented by its first token."""
-    sentences = [words_of(item) for item in items]
-    if not getattr(tokenizer, "is_fast", False) or None in sentences:
-        raise ValueError(
-            "Labels per word need a fast tokenizer, and a text or a list of words per row."
+def warn_of_unread_texts(item: Any) -> None:
+    """A data set of pairs, such as QNLI, may have one column that we know and one that we do not."""
+    if not isinstance(item, Mapping) or "text_pair" in item:
+        return
+    read = column_of(item, TEXT_COLUMNS)
+    unread = [
+        name
+        for name, value in item.items()
+        if SECOND_TEXTS.fullmatch(str(name).lower())
+        and isinstance(value, str)
+        and value is not read
+    ]
+    if unread and isinstance(read, str):
+        warn(
+            f"The column {unread[0]!r} is not read. For pairs of texts, name the columns "
+            '"text" and "text_pair".'
         )
-    # Byte-level tokenizers mark a word's start by its space, which splitting has removed.
-    backend = repr(tokenizer.backend_tokenizer.pre_tokenizer)
-    space = (
-        " " if "ByteLevel" in backend and not getattr(tokenizer, "add_prefix_space", False) else ""
-    )
-    spaced = [[space + _well_formed(word) for word in words or []] or [""] for words in sentences]
-    rows, batch = _tokenize(tokenizer, [spaced], limit, is_split_into_words=True)
-    aligned = []
-    for place, (row, words) in enumerate(zip(rows, sentences, strict=True)):
-        owners = list(enumerate(batch.word_ids(place)))
-        starts = {word: token for token, word in reversed(owners) if word is not None}
-        count = max(starts, default=-1) + 1 if row.truncated else len(words or [])
-        positions, token = [], 0
-        for word in range(count):  # a word of no tokens, such as a control character, borrows one
-            positions.append(token := starts.get(word, token))
-        aligned.append(
-            Encoded(row.tensors, torch.tensor(positions, dtype=torch.long), row.truncated)
-        )
-    return aligned

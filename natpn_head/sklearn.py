@@ -1,0 +1,160 @@
+"""scikit-learn estimators, on features or, with `backbone=`, on raw inputs."""
+
+import os
+from typing import Any, Self
+
+import numpy as np
+from torch import nn
+
+import natpn_head as natpn
+from natpn_head.notices import require
+
+require("sklearn", "sklearn")
+
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402
+from sklearn.utils.multiclass import check_classification_targets  # noqa: E402
+from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
+
+__all__ = ["NatPNClassifier", "NatPNRegressor"]
+
+_FLOATS = (np.float64, np.float32)
+
+
+class _Estimator(BaseEstimator):  # type: ignore[misc]
+    def __init__(
+        self,
+        backbone: nn.Module | str | os.PathLike[str] | None = None,
+        *,
+        config: natpn.HeadConfig | None = None,
+        processor: Any = None,
+        layer: str | None = None,
+        pooling: str | None = None,
+        prompt: str | None = None,
+        max_length: int | None = None,
+        long_texts: str = "truncate",
+        batch_size: int = 32,
+    ) -> None:
+        self.backbone, self.config, self.batch_size = backbone, config, batch_size
+        self.processor, self.layer, self.pooling = processor, layer, pooling
+        self.prompt, self.max_length, self.long_texts = prompt, max_length, long_texts
+
+    def predict_uncertainty(self, X: Any) -> natpn.Prediction:
+        """The whole `Prediction` for the inputs `X`, with its familiarity and decision.
+
+        >>> from natpn_head.sklearn import NatPNClassifier
+        >>> from sklearn.datasets import load_iris
+        >>> fitted = NatPNClassifier().fit(*load_iris(return_X_y=True))
+        >>> fitted.predict_uncertainty([[5.0, 3.4, 1.5, 0.2], [1.0, 9.0, 9.0, 0.1]]).decision
+        ['accept', 'unfamiliar']
+        """
+        check_is_fitted(self, "model_")
+        if self.backbone is None:
+            X = _dense(validate_data(self, X, reset=False, dtype=_FLOATS, accept_sparse=True))
+        prediction: natpn.Prediction = self.model_.predict(
+            _raw(X), batch_size=self.batch_size, progress=False
+        )
+        return prediction
+
+    def _checked(self, X: Any, y: Any, **options: Any) -> tuple[Any, Any]:
+        if self.backbone is not None:
+            return _raw(X), validate_data(self, y=y, **options)
+        X, y = validate_data(
+            self, X, y, dtype=_FLOATS, accept_sparse=True, ensure_min_samples=2, **options
+        )
+        return _dense(X), y
+
+    def _fit(self, task: str, X: Any, y: Any, groups: Any) -> None:
+        names = ("processor", "layer", "pooling", "prompt", "max_length", "long_texts")
+        options = {name: getattr(self, name) for name in names}
+        model: Any
+        if self.backbone is not None:
+            model = natpn.attach(self.backbone, task, config=self.config, **options)
+        elif given := [name for name, x in options.items() if x not in (None, "truncate")]:
+            raise ValueError(f"{given[0]}= is for a backbone; pass backbone=, or leave it out.")
+        else:
+            model = natpn.NatPNHead(task, self.config)
+        self.model_ = model.fit(X, y, groups=groups, batch_size=self.batch_size, progress=False)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = self.backbone is None
+        tags.input_tags.string = self.backbone is not None
+        return tags
+
+
+class NatPNClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
+    """A classifier that also tells unfamiliar inputs.
+
+    Without `backbone` it takes a matrix of features. With one it takes texts, pictures or sounds,
+    and `processor`, `layer`, `pooling`, `prompt`, `max_length` and `long_texts` are those of
+    `attach`. `config` is a `HeadConfig`. Once fitted, `model_` is the head or the model.
+
+    >>> from natpn_head.sklearn import NatPNClassifier
+    >>> from sklearn.datasets import load_iris
+    >>> NatPNClassifier().fit(*load_iris(return_X_y=True)).predict([[5.0, 3.4, 1.5, 0.2]])
+    array([0])
+    """
+
+    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+        """Fits on the inputs `X` and one class each; `groups` marks rows of one user or document."""
+        X, y = self._checked(X, y)
+        check_classification_targets(y)
+        classes = np.unique(y)
+        if len(classes) < 2:
+            raise ValueError(f"y has only one class, {classes[0]}. Add rows of another.")
+        self._fit("classification", X, y, groups)
+        self.classes_ = classes
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The posterior mean for the inputs `X`, with one column for each of `classes_`."""
+        probs: Any = self.predict_uncertainty(X).probs
+        precise: np.ndarray = probs.double().numpy()
+        return precise / precise.sum(1, keepdims=True)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likeliest class of each of the inputs `X`."""
+        values = self.predict_uncertainty(X).value
+        return np.array(values, dtype=self.classes_.dtype)
+
+
+class NatPNRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
+    """A regressor with intervals, for one or several targets. It is made like `NatPNClassifier`.
+
+    >>> from natpn_head.sklearn import NatPNRegressor
+    >>> from sklearn.datasets import make_regression
+    >>> X, y = make_regression(200, 3, noise=5.0, random_state=0)
+    >>> fitted = NatPNRegressor().fit(X, y)
+    >>> fitted.score(X, y) > 0.9
+    True
+    >>> low, high = fitted.predict_uncertainty(X).interval(0.9)
+    """
+
+    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+        """Fits on the inputs `X` and their targets; `groups` marks rows of one user or document."""
+        X, y = self._checked(X, y, y_numeric=True, multi_output=True)
+        self._fit("regression", X, y.astype(np.float64), groups)
+        self._target_shape = y.shape[1:]
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The predictive mean for each of the inputs `X`."""
+        means: Any = self.predict_uncertainty(X).value
+        return np.reshape(means.double().numpy(), (-1, *self._target_shape))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+
+def _dense(features: Any) -> Any:
+    return features.toarray() if hasattr(features, "toarray") else features
+
+
+def _raw(inputs: Any) -> Any:
+    """A `ColumnTransformer` hands on a column of texts as a table that is one column wide."""
+    if len(getattr(inputs, "shape", ())) == 2 and inputs.shape[1] == 1:
+        column = np.asarray(inputs)[:, 0]
+        return column.tolist() if column.dtype.kind in "OU" else inputs
+    return inputs
