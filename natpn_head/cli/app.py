@@ -59,6 +59,12 @@ def fit(
         bool, typer.Option("--keep-classifier", help="Keep the model's own predictions.")
     ] = False,
     cache_dir: Annotated[Path | None, typer.Option(help="Lets a killed fit resume.")] = None,
+    prompt: Annotated[str | None, typer.Option(help="Words to put before every text.")] = None,
+    max_length: Annotated[int | None, typer.Option(help="The most tokens in one pass.")] = None,
+    long_texts: Annotated[
+        str, typer.Option(help='"truncate", or "chunk" to read all of a text in windows.')
+    ] = "truncate",
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of MODEL.")] = None,
     text_column: TextColumn = None,
     label_column: LabelColumn = None,
     pair_column: PairColumn = None,
@@ -73,7 +79,9 @@ def fit(
     layout = Layout(
         text_column, label_column, encoding, decimal, pair_column, group_column, id_column
     )
-    _commands().fit(model, data, layout, out, task, keep_classifier, cache_dir, batch_size, device)
+    options = {"task": task, "keep_classifier": keep_classifier, "revision": revision}
+    texts = {"prompt": prompt, "max_length": max_length, "long_texts": long_texts}
+    _commands().fit(model, data, layout, out, options | texts, cache_dir, batch_size, device)
 
 
 @app.command()

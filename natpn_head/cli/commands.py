@@ -27,16 +27,16 @@ def fit(
     path: Path,
     layout: Layout,
     out: Path,
-    task: str,
-    keep_classifier: bool,
+    options: dict[str, Any],
     cache_dir: Path | None,
     batch_size: int,
     device: str,
 ) -> None:
+    """`options` are those of `attach`."""
     _check_paths(path, out, is_folder=True)
-    model = natpn.attach(name, task, keep_classifier=keep_classifier).to(device)
+    model = natpn.attach(name, **options).to(device)
     data = _data(model, path, layout, "train")
-    inputs, labels = data.labelled(task, [], required=not keep_classifier)
+    inputs, labels = data.labelled(model.task, [], required=not options["keep_classifier"])
     data.ids()  # checked before the slow work
     model.fit(inputs, labels, groups=data.groups(), batch_size=batch_size, cache_dir=cache_dir)
     model.save_pretrained(out)
