@@ -16,7 +16,7 @@ from natpn_adapters.hugging_face import origins, sentences
 from natpn_adapters.hugging_face.texts import TEXT_COLUMNS
 from natpn_adapters.items import column_of
 from natpn_head.adapter import Adapter, Encoded
-from natpn_head.rows import Reading
+from natpn_head.data.rows import Reading
 
 
 class SentenceEncoderAdapter(Adapter):

@@ -27,7 +27,9 @@ def accuracy(data: Path) -> str:
     random, reviews = np.random.default_rng(0), list(read_corpus(data, "sst2")["text"])
     articles = read_corpus(data, "ag_news").sample(TRAIN + TEST, random_state=0)
     labels = np.array(articles["label"])
-    pairs = [(x, filler(reviews, random.integers(LIMIT, 2 * LIMIT), random)) for x in articles["text"]]
+    pairs = [
+        (x, filler(reviews, random.integers(LIMIT, 2 * LIMIT), random)) for x in articles["text"]
+    ]
     rows = []
     for place, long_texts in (("start", "truncate"), ("end", "truncate"), ("end", "chunk")):
         documents = [" ".join(pair if place == "start" else pair[::-1]) for pair in pairs]

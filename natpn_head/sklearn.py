@@ -7,7 +7,7 @@ import numpy as np
 from torch import nn
 
 import natpn_head as natpn
-from natpn_head.notices import require
+from natpn_head.basics.notices import require
 
 require("sklearn", "sklearn")
 

@@ -8,7 +8,7 @@ import torch
 from safetensors import safe_open
 
 from natpn_adapters.hub import Location
-from natpn_head.notices import warn
+from natpn_head.basics.notices import warn
 
 ATTRIBUTE = "natpn_origin"
 WEIGHTS = ("*.safetensors", "pytorch_model*.bin")

@@ -14,7 +14,7 @@ import huggingface_hub
 
 from natpn_adapters.hub import Location
 from natpn_adapters.hugging_face import origins
-from natpn_head.notices import require
+from natpn_head.basics.notices import require
 
 ATTRIBUTE = "natpn_sentence"
 # In the order in which that library joins them: its old flag, its new name, and ours.

@@ -13,7 +13,7 @@ from natpn_adapters.hooked import unwrapped
 from natpn_adapters.hub import HubError, Location
 from natpn_adapters.hugging_face import origins, sentences, text_settings
 from natpn_adapters.hugging_face.origins import Origin
-from natpn_head.notices import listed, require
+from natpn_head.basics.notices import listed, require
 
 CLASSIFIER_MARKS = ("Classification", "ForSemanticSegmentation")
 PROCESSOR_CLASS = "natpn_processor.json"

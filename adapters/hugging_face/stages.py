@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from natpn_adapters.pooling import pool
-from natpn_head.notices import require
+from natpn_head.basics.notices import require
 
 CLASSES = "stages.json"
 

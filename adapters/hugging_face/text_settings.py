@@ -6,7 +6,7 @@ from typing import Any
 from natpn_adapters.hub import HubError
 from natpn_adapters.hugging_face import origins, sentences, texts
 from natpn_adapters.hugging_face.sentences import Sentence
-from natpn_head.notices import warn
+from natpn_head.basics.notices import warn
 
 LONG_TEXTS = ("truncate", "chunk")
 

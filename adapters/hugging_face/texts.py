@@ -15,7 +15,7 @@ from torch import Tensor
 from natpn_adapters.hugging_face import windows
 from natpn_adapters.items import column_of
 from natpn_head.adapter import Encoded
-from natpn_head.notices import warn
+from natpn_head.basics.notices import warn
 
 TEXT_COLUMNS = ("text", "sentence", "tokens", "words")
 SECOND_TEXTS = re.compile(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from natpn_adapters.hugging_face.padding import pad_right
 from natpn_head.adapter import Encoded
-from natpn_head.rows import Reading
+from natpn_head.data.rows import Reading
 
 LENGTHS = "window_lengths"
 # Bounds the memory of a pass, however long the texts are.

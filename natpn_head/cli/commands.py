@@ -9,12 +9,12 @@ from typing import Any
 from tqdm.auto import tqdm
 
 import natpn_head as natpn
+from natpn_head.basics.notices import require, warn
 from natpn_head.cli import output
 from natpn_head.cli.data import Data
 from natpn_head.cli.files import STANDARD_INPUT
 from natpn_head.cli.layout import Layout
-from natpn_head.inputs.images import UnreadableImageError, open_image
-from natpn_head.notices import require, warn
+from natpn_head.data.images import UnreadableImageError, open_image
 
 RESULTS = ("value", "confidence", "familiarity", "decision")
 UNREADABLE = "unreadable"
@@ -49,7 +49,7 @@ def update(
     model = _open(head, backbone, device, in_place=True)
     data = _data(model, path, layout, "train")
     inputs, labels = data.labelled(
-        model.task, model.classes or [], required=not model._keeps_classifier
+        model.task, model.classes or [], required=not model._adapter.keep_classifier
     )
     data.ids()  # checked before the slow work
     model.update(inputs, labels, groups=data.groups(), batch_size=batch_size).save_pretrained(head)
@@ -140,7 +140,7 @@ def report(
 
 def export(head: str, out: Path, backbone: str | None) -> None:
     model = natpn.load(head, backbone)
-    if not hasattr(model, "export_onnx"):
+    if not isinstance(model, natpn.NatPNModel | natpn.NatPNHead):
         raise ValueError(f"{head} is an ensemble; export its members one by one.")
     model.float().export_onnx(out)
     _say(f"Exported to {out}; it agrees with PyTorch.")

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from natpn_head.basics.limits import MAX_FIELD
+from natpn_head.basics.notices import listed, warn
 from natpn_head.cli.folders import FOLDER_LABEL, IMAGE_COLUMN
 from natpn_head.cli.label_cells import named_labels, parse_labels
 from natpn_head.cli.layout import Layout, Record, folded, is_blank
 from natpn_head.cli.records import Records
 from natpn_head.cli.workbooks import ErrorCell
-from natpn_head.inputs.images import UnreadableImageError, open_image
-from natpn_head.limits import MAX_FIELD
-from natpn_head.notices import listed, warn
+from natpn_head.data.images import UnreadableImageError, open_image
 
 PAIR_COLUMN = "text_pair"
 

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 import chardet
 
-from natpn_head.notices import warn
+from natpn_head.basics.notices import warn
 
 STANDARD_INPUT = Path("-")
 # A pipe has no name to tell its format by.

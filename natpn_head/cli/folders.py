@@ -7,8 +7,8 @@ from pathlib import Path
 
 from PIL import Image
 
+from natpn_head.basics.notices import listed, warn
 from natpn_head.cli.layout import Record
-from natpn_head.notices import listed, warn
 
 IMAGE_COLUMN, FOLDER_LABEL = "path", "label"
 LITTER = ("thumbs.db", "desktop.ini", "__macosx")

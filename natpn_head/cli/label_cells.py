@@ -7,10 +7,10 @@ import unicodedata
 from collections import defaultdict
 from typing import Any
 
+from natpn_head.basics.notices import listed, warn
 from natpn_head.cli.layout import is_blank
 from natpn_head.families import families_for
 from natpn_head.labels import LabelSets
-from natpn_head.notices import listed, warn
 
 Cell = tuple[str, Any]  # (place, value)
 

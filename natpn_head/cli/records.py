@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from natpn_head.basics.notices import require
 from natpn_head.cli.delimited import read_delimited
 from natpn_head.cli.files import STANDARD_INPUT, DataFile
 from natpn_head.cli.folders import read_folder
 from natpn_head.cli.layout import Record, Typed, folded
 from natpn_head.cli.workbooks import read_workbook
-from natpn_head.notices import require
 
 JSON_FIX = "Write one JSON object on each line."
 

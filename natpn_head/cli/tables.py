@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from natpn_head.basics.notices import listed, warn
 from natpn_head.cli.layout import Record, folded, is_blank
-from natpn_head.notices import listed, warn
 
 Row = tuple[str, list[Any]]  # (place, cells)
 

@@ -7,10 +7,10 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any
 
+from natpn_head.basics.notices import listed, require, warn
 from natpn_head.cli import tables
 from natpn_head.cli.files import DataFile
 from natpn_head.cli.layout import Record, Typed, is_blank
-from natpn_head.notices import listed, require, warn
 
 
 class ErrorCell(str):
