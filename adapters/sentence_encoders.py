@@ -67,7 +67,7 @@ class SentenceEncoderAdapter(Adapter):
 
     def source(self) -> dict[str, Any] | None:
         origin = origins.noted(self.backbone)
-        return origin and {n: x for n, x in vars(origin.root).items() if n != "token"}
+        return {n: x for n, x in vars(origin.root).items() if n != "token"} if origin else None
 
     @classmethod
     def rebuild(cls, source: Mapping[str, Any], download: bool, **options: Any) -> nn.Module:

@@ -94,9 +94,20 @@ class Adapter(nn.Module, ABC):
         """Runs the backbone once. `statistics` asks for those of the shift signal as well."""
 
     @classmethod
-    def open(cls, name: str, keep_classifier: bool) -> nn.Module | None:
-        """The backbone that a Hub name or a folder holds, or None if it is not of this kind."""
+    def open(cls, name: str, keep_classifier: bool, **options: Any) -> nn.Module | None:
+        """The backbone that a Hub name or a folder holds, or None if it is not of this kind.
+
+        `options` are those of `revision`, `subfolder`, `token` and `dtype` that the user gave.
+        """
         return None
+
+    def configure(self, **options: Any) -> None:
+        """Called by `attach` with the options for texts that the user gave, and the Hub's if the
+        backbone came as a module. What must be saved goes into `plan`."""
+        if unused := [name for name in options if name != "token"]:
+            raise ValueError(
+                f"{unused[0]}= does not apply to a {type(self.backbone).__name__}; leave it out."
+            )
 
     def prepare(self, example: Encoded, per_position: bool) -> None:
         """Called with one input before others are read: the time to probe the backbone."""
@@ -183,7 +194,8 @@ class Adapter(nn.Module, ABC):
         return None
 
     @classmethod
-    def rebuild(cls, source: Mapping[str, Any], download: bool) -> nn.Module:
+    def rebuild(cls, source: Mapping[str, Any], download: bool, **options: Any) -> nn.Module:
+        """`options` has the `token`, if the user gave one."""
         raise ValueError("Its code is not saved with the head.")
 
     def is_twin(self, rebuilt: nn.Module) -> bool:
@@ -205,6 +217,13 @@ class Adapter(nn.Module, ABC):
     @classmethod
     def load_processor(cls, folder: Path) -> Any:
         return None
+
+    def save_parts(self, folder: Path) -> bool:
+        """Writes any modules that it runs beside the backbone, and says whether there are some."""
+        return False
+
+    def load_parts(self, folder: Path | None) -> None:
+        """Called once a saved `plan` is in place, with what `save_parts` wrote."""
 
     def release(self) -> None:
         """Undoes whatever the adapter did to the backbone."""

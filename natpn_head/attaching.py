@@ -1,9 +1,12 @@
 """`attach`: finds the adapter for a backbone."""
 
+import inspect
 import os
+from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
 
+import torch
 from torch import nn
 
 from natpn_head.adapter import adapters
@@ -23,17 +26,29 @@ def attach(
     layer: str | None = None,
     pooling: str | None = None,
     config: HeadConfig | None = None,
+    prompt: str | None = None,
+    max_length: int | None = None,
+    long_texts: str = "truncate",
+    revision: str | None = None,
+    subfolder: str | None = None,
+    token: str | bool | None = None,
+    dtype: torch.dtype | str | None = None,
 ) -> NatPNModel:
     """Wraps a backbone, ready to `fit`. It is put in eval mode, and is otherwise left as it was.
 
     Args:
-        backbone: An `nn.Module`, a Hub name or a model's folder.
+        backbone: An `nn.Module`, a `SentenceTransformer`, a Hub name or a model's folder.
         task: "classification", "multilabel", "regression", "count" or "angle".
         keep_classifier: Keeps the backbone's own predictions, and adds only uncertainty.
         processor: A tokenizer, a transform or a function, in place of the one that is found.
         layer: The name of the module whose output is the latent, in place of the one found.
         pooling: How tokens or pixels are joined, such as "mean"; "none" predicts for each.
         config: A `HeadConfig`, if the defaults will not do.
+        prompt: Words to put before every text, in place of the model's default.
+        max_length: The most tokens in one pass, in place of the model's own limit.
+        long_texts: "truncate" cuts a longer text; "chunk" reads all of it, in windows.
+        revision, subfolder, token: Which files of the Hub to read, and with what right.
+        dtype: What a name or folder is loaded as: float32 by default, "auto" for the checkpoint's.
 
     >>> natpn.attach(backbone).fit(features, labels).predict([3, 3, 3, 3]).value
     ['high']
@@ -44,7 +59,8 @@ def attach(
             f"keep_classifier=True cannot know the link of a model for task={task!r}. Attach "
             'without it, or use task="regression".'
         )
-    module = open_backbone(backbone, keep_classifier)
+    hub = given(revision=revision, subfolder=subfolder, token=token)
+    module = open_backbone(backbone, keep_classifier, hub | given(dtype=dtype_of(dtype)))
     kind = next((kind for _, kind in adapters() if kind.accepts(module)), None)
     if kind is None:
         raise ValueError(f"No installed adapter accepts a {type(module).__name__}.")
@@ -56,6 +72,9 @@ def attach(
         layer=layer,
         pooling=pooling,
     )
+    windows = None if long_texts == "truncate" else long_texts
+    texts = given(prompt=prompt, max_length=max_length, long_texts=windows)
+    adapter.configure(**texts, **hub if isinstance(backbone, nn.Module) else {})
     if keep_classifier and (own := adapter.own_task()) not in (None, task):
         adapter.release()
         raise ValueError(
@@ -64,10 +83,28 @@ def attach(
     return NatPNModel(adapter, task, config)
 
 
-def open_backbone(backbone: Any, keep_classifier: bool) -> nn.Module:
+def given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def dtype_of(dtype: Any) -> Any:
+    """A `torch.dtype`, "auto" or None."""
+    found = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+    if found not in (None, "auto") and not getattr(found, "is_floating_point", False):
+        raise ValueError(f'dtype={dtype!r} is not valid; use one such as "bfloat16", or "auto".')
+    return found
+
+
+def open_backbone(backbone: Any, keep_classifier: bool, options: Mapping[str, Any]) -> nn.Module:
     if isinstance(backbone, NatPNModel):
         raise ValueError("This model already has a head. For a second one, attach model.backbone.")
     if isinstance(backbone, nn.Module):
+        own = next((p.dtype for p in backbone.parameters() if p.is_floating_point()), None)
+        if options.get("dtype", own) not in (own, "auto"):
+            raise ValueError(
+                f"dtype= is for a name or a folder, and this module is in {own}. Convert it first: "
+                f"backbone.to({options['dtype']})."
+            )
         # Hooks added to a module that is already compiled never fire, so use the original.
         original: nn.Module = getattr(backbone, "_orig_mod", backbone)
         return original
@@ -75,20 +112,26 @@ def open_backbone(backbone: Any, keep_classifier: bool) -> nn.Module:
         raise ValueError(
             f"The backbone is a {type(backbone).__name__}; pass an nn.Module, a Hub name or a folder."
         )
-    name = os.fspath(backbone)
+    name = os.path.expanduser(backbone)  # noqa: PTH111 (a Hub name is no path)
     for _, kind in adapters():
-        if (module := kind.open(name, keep_classifier)) is not None:
+        # Another package's adapter may take no options.
+        takes_options = len(inspect.signature(kind.open).parameters) > 2
+        if (
+            module := kind.open(name, keep_classifier, **options if takes_options else {})
+        ) is not None:
             return module
     raise ValueError(f"{name!r} is not a timm or Hugging Face model. Check the name or the folder.")
 
 
-def pipeline(model: NatPNModel) -> Any:
+def pipeline(model: NatPNModel, **options: Any) -> Any:
     """Makes a `transformers` pipeline that reports uncertainty too.
 
     Args:
         model: A fitted model, from `attach` or `load`.
+        options: Defaults for its calls: `batch_size`; `top_k`, for a list of the likeliest labels
+            per input; `truncation=False`, to refuse an input that would be cut.
 
     >>> list(natpn.pipeline(model)([[3, 3, 3, 3]])[0])
     ['label', 'score', 'familiarity', 'decision']
     """
-    return metadata.entry_points(group=INTEGRATIONS)["pipeline"].load()(model)
+    return metadata.entry_points(group=INTEGRATIONS)["pipeline"].load()(model, **options)

@@ -67,3 +67,5 @@ def _check_agreement(members: list[OneScorer]) -> None:
             )
     if len({tuple(member.state.columns) for member in members if member.state.columns}) > 1:
         raise ValueError("The members were fitted on other columns, or in another order. Use one.")
+    if len({tuple(member.labels.names) for member in members if member.labels.names}) > 1:
+        raise ValueError("The members number their classes or targets differently. Use one order.")

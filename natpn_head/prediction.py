@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from natpn_head.basics.notices import warn
+from natpn_head.basics.notices import require, warn
 from natpn_head.basics.text_table import format_table
 from natpn_head.calibration import DECISIONS, Calibration, rows_needed
 from natpn_head.data.column import Column
@@ -18,6 +18,15 @@ from natpn_head.families.base import ClassFamily, Family
 from natpn_head.labels import Label, Labels
 
 PRINTED_ROWS = 10
+RECORDED = [
+    "value",
+    "confidence",
+    "familiarity",
+    "decision",
+    "log_evidence",
+    "aleatoric",
+    "epistemic",
+]
 
 
 class Prediction:
@@ -32,9 +41,14 @@ class Prediction:
     """
 
     def __init__(
-        self, scores: Scores, labels: Labels, family: Family, calibration: Calibration
+        self,
+        scores: Scores,
+        labels: Labels,
+        family: Family,
+        calibration: Calibration,
+        index: Any = None,
     ) -> None:
-        self._scores, self._labels = scores, labels
+        self._scores, self._labels, self._index = scores, labels, index
         self._family, self._calibration = family, calibration
 
     def __len__(self) -> int:
@@ -49,8 +63,10 @@ class Prediction:
             index = np.arange(len(self))[
                 index.cpu().numpy() if isinstance(index, Tensor) else index
             ]
-        scores = self._scores.take(torch.from_numpy(np.atleast_1d(index)))
-        return Prediction(scores, self._labels, self._family, self._calibration)
+        rows = np.atleast_1d(index)
+        scores = self._scores.take(torch.from_numpy(rows))
+        kept = rows if self._index is None else self._index[rows]
+        return Prediction(scores, self._labels, self._family, self._calibration, kept)
 
     def __iter__(self) -> Iterator["Prediction"]:
         return (self[index] for index in range(len(self)))
@@ -147,6 +163,16 @@ class Prediction:
         """
         return self._scores.mask
 
+    @property
+    def truncated(self) -> Tensor:
+        """Per row, whether the input was longer than the model takes, and was cut.
+
+        >>> p.truncated
+        tensor([False, False])
+        """
+        cut = self._scores.truncated
+        return torch.zeros(len(self), dtype=torch.bool) if cut is None else cut
+
     @cached_property
     def posterior(self) -> Any:
         """A `torch.distributions` object over the parameters of the target's distribution.
@@ -204,9 +230,20 @@ class Prediction:
         >>> p.to_records()[0]["decision"]
         'accept'
         """
-        names = ["value", "confidence", "familiarity", "decision", "log_evidence"]
-        columns = self._columns([*names, "aleatoric", "epistemic"])
+        columns = self._columns(RECORDED)
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+    def to_pandas(self) -> Any:
+        """Gives the records and `truncated` as a data frame, under the index that the inputs had.
+
+        >>> import pandas as pd
+        >>> inputs = pd.DataFrame([[3, 3, 3, 3]], index=["first"])
+        >>> head.predict(inputs).to_pandas().loc["first", "value"]
+        'high'
+        """
+        columns = {name: list(column) for name, column in self._columns(RECORDED).items()}
+        columns["truncated"] = self.truncated.tolist()
+        return require("pandas", "pandas").DataFrame(columns, index=self._index)
 
     def __repr__(self) -> str:
         shown = self[:PRINTED_ROWS]._columns(["value", "confidence", "familiarity", "decision"])

@@ -16,7 +16,7 @@ from natpn_head.prediction import Prediction
 from natpn_head.verbs.calibrate import calibrate
 from natpn_head.verbs.evaluate import evaluate
 from natpn_head.verbs.predict import drift, predict
-from natpn_head.verbs.save import save
+from natpn_head.verbs.save import push_to_hub, save
 from natpn_head.verbs.scorers import Scorer
 
 
@@ -150,3 +150,19 @@ class Predictor(nn.Module, ABC):
         ['high', 'low']
         """
         save(self._scorer(), Path(path))
+
+    def push_to_hub(
+        self, name: str, *, private: bool = True, token: str | bool | None = None
+    ) -> str:
+        """Uploads what `save_pretrained` writes, in one commit, and gives that commit's URL.
+
+        Args:
+            name: The repository, such as "me/my-head". It is made if need be.
+            private: Whether a new repository is private. The files hold latents of training rows.
+            token: One that may write, if you are not logged in.
+
+        >>> def publish():
+        ...     head.push_to_hub("me/my-head")
+        ...     return natpn.load("me/my-head")
+        """
+        return push_to_hub(self._scorer(), name, private, token)

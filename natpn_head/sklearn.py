@@ -6,8 +6,11 @@ from typing import Any, Self
 import numpy as np
 from torch import nn
 
-import natpn_head as natpn
+from natpn_head.attaching import attach
 from natpn_head.basics.notices import require
+from natpn_head.config import HeadConfig
+from natpn_head.head import NatPNHead
+from natpn_head.prediction import Prediction
 
 require("sklearn", "sklearn")
 
@@ -25,7 +28,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self,
         backbone: nn.Module | str | os.PathLike[str] | None = None,
         *,
-        config: natpn.HeadConfig | None = None,
+        config: HeadConfig | None = None,
         processor: Any = None,
         layer: str | None = None,
         pooling: str | None = None,
@@ -38,19 +41,21 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self.processor, self.layer, self.pooling = processor, layer, pooling
         self.prompt, self.max_length, self.long_texts = prompt, max_length, long_texts
 
-    def predict_uncertainty(self, X: Any) -> natpn.Prediction:
-        """The whole `Prediction` for the inputs `X`, with its familiarity and decision.
+    def predict_uncertainty(self, X: Any) -> Prediction:
+        """Gives the whole `Prediction`, with its familiarity and decision.
+
+        Args:
+            X: Inputs, as in `fit`.
 
         >>> from natpn_head.sklearn import NatPNClassifier
-        >>> from sklearn.datasets import load_iris
-        >>> fitted = NatPNClassifier().fit(*load_iris(return_X_y=True))
-        >>> fitted.predict_uncertainty([[5.0, 3.4, 1.5, 0.2], [1.0, 9.0, 9.0, 0.1]]).decision
+        >>> fitted = NatPNClassifier().fit(features, labels)
+        >>> fitted.predict_uncertainty([[3, 3, 3, 3], [30, -30, 30, -30]]).decision
         ['accept', 'unfamiliar']
         """
         check_is_fitted(self, "model_")
         if self.backbone is None:
             X = _dense(validate_data(self, X, reset=False, dtype=_FLOATS, accept_sparse=True))
-        prediction: natpn.Prediction = self.model_.predict(
+        prediction: Prediction = self.model_.predict(
             _raw(X), batch_size=self.batch_size, progress=False
         )
         return prediction
@@ -68,11 +73,11 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         options = {name: getattr(self, name) for name in names}
         model: Any
         if self.backbone is not None:
-            model = natpn.attach(self.backbone, task, config=self.config, **options)
+            model = attach(self.backbone, task, config=self.config, **options)
         elif given := [name for name, x in options.items() if x not in (None, "truncate")]:
             raise ValueError(f"{given[0]}= is for a backbone; pass backbone=, or leave it out.")
         else:
-            model = natpn.NatPNHead(task, self.config)
+            model = NatPNHead(task, self.config)
         self.model_ = model.fit(X, y, groups=groups, batch_size=self.batch_size, progress=False)
 
     def __sklearn_tags__(self) -> Any:
@@ -96,7 +101,17 @@ class NatPNClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     """
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
-        """Fits on the inputs `X` and one class each; `groups` marks rows of one user or document."""
+        """Fits from scratch.
+
+        Args:
+            X: Features, or with a backbone, raw inputs.
+            y: One class for each.
+            groups: The same for rows that share a user or a document.
+
+        >>> from natpn_head.sklearn import NatPNClassifier
+        >>> NatPNClassifier().fit(features, labels).classes_.tolist()
+        ['high', 'low']
+        """
         X, y = self._checked(X, y)
         check_classification_targets(y)
         classes = np.unique(y)
@@ -107,13 +122,30 @@ class NatPNClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """The posterior mean for the inputs `X`, with one column for each of `classes_`."""
+        """Gives the posterior mean, with one column for each of `classes_`.
+
+        Args:
+            X: Inputs, as in `fit`.
+
+        >>> from natpn_head.sklearn import NatPNClassifier
+        >>> NatPNClassifier().fit(features, labels).predict_proba([[30, -30, 30, -30]]).round(1)
+        array([[0.5, 0.5]])
+        """
         probs: Any = self.predict_uncertainty(X).probs
-        precise: np.ndarray = probs.double().numpy()
-        return precise / precise.sum(1, keepdims=True)
+        precise: np.ndarray = np.array(probs.numpy(), dtype=np.float64)
+        precise /= precise.sum(1, keepdims=True)
+        return precise
 
     def predict(self, X: Any) -> np.ndarray:
-        """The likeliest class of each of the inputs `X`."""
+        """Gives each input's likeliest class.
+
+        Args:
+            X: Inputs, as in `fit`.
+
+        >>> from natpn_head.sklearn import NatPNClassifier
+        >>> NatPNClassifier().fit(features, labels).predict([[3, 3, 3, 3]]).tolist()
+        ['high']
+        """
         values = self.predict_uncertainty(X).value
         return np.array(values, dtype=self.classes_.dtype)
 
@@ -131,14 +163,32 @@ class NatPNRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
     """
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
-        """Fits on the inputs `X` and their targets; `groups` marks rows of one user or document."""
+        """Fits from scratch.
+
+        Args:
+            X: Features, or with a backbone, raw inputs.
+            y: One target, or one row of targets, for each.
+            groups: The same for rows that share a user or a document.
+
+        >>> from natpn_head.sklearn import NatPNRegressor
+        >>> NatPNRegressor().fit(features, features.sum(1)).model_.family
+        'normal'
+        """
         X, y = self._checked(X, y, y_numeric=True, multi_output=True)
         self._fit("regression", X, y.astype(np.float64), groups)
         self._target_shape = y.shape[1:]
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """The predictive mean for each of the inputs `X`."""
+        """Gives each input's predictive mean.
+
+        Args:
+            X: Inputs, as in `fit`.
+
+        >>> from natpn_head.sklearn import NatPNRegressor
+        >>> NatPNRegressor().fit(features, features.sum(1)).predict([[3, 3, 3, 3]]).round()
+        array([12.])
+        """
         means: Any = self.predict_uncertainty(X).value
         return np.reshape(means.double().numpy(), (-1, *self._target_shape))
 

@@ -2,6 +2,7 @@ import copy
 import json
 import tracemalloc
 
+import pandas as pd
 import pytest
 import torch
 from samples import QUIET, TASKS, blobs, task_data
@@ -104,3 +105,14 @@ def test_taking_one_row_allocates_nothing_for_the_others():
     assert next(iter(p)).value == p[-90].value
     assert tracemalloc.get_traced_memory()[1] < len(p)
     tracemalloc.stop()
+
+
+def test_a_frame_keeps_the_index_of_the_inputs():
+    x, y = task_data("classification", 60)
+    frame = pd.DataFrame(x.numpy(), index=pd.MultiIndex.from_product([[*"ba"], range(30, 0, -1)]))
+    head = NatPNHead().fit(frame, y, **QUIET)
+    p = head.predict(frame)
+    assert p.to_pandas().index.equals(frame.index)
+    assert p.to_pandas().drop(columns="truncated").to_dict("records") == p.to_records()
+    assert p[[5, 2]][1:].to_pandas().equals(p.to_pandas().iloc[[2]])
+    assert list(head.predict(x)[3:5].to_pandas().index) == [3, 4]

@@ -12,9 +12,11 @@ from natpn_head.calibration.drift import Drift
 from natpn_head.cli.app import app
 from natpn_head.ensembles import Ensemble
 from natpn_head.evaluation import Evaluation
+from natpn_head.sklearn import NatPNClassifier, NatPNRegressor
 
 # Users get these from our functions, and never build them.
 RETURNED = (natpn.NatPNModel, natpn.Prediction, Ensemble, Evaluation, Drift)
+ESTIMATORS = (NatPNClassifier, NatPNRegressor)
 # Of these, only what docs/code.md shows is promised.
 EXTENSION_POINTS = {"Adapter": ["accepts", "encode", "read"], "Encoded": [], "Reading": []}
 
@@ -34,6 +36,7 @@ def members_of(kind):
         if dataclasses.is_dataclass(kind)
         else set()
     )
+    own -= {name for name in own if name.endswith("_request")}  # which scikit-learn adds
     return sorted(
         name
         for name in own
@@ -43,7 +46,7 @@ def members_of(kind):
 
 def public_things():
     """(path, object) of each public name, and of each member of a public class."""
-    for thing in [*(getattr(natpn, name) for name in natpn.__all__), *RETURNED[2:]]:
+    for thing in [*(getattr(natpn, name) for name in natpn.__all__), *RETURNED[2:], *ESTIMATORS]:
         yield thing.__name__, thing
         if inspect.isclass(thing):
             for name in EXTENSION_POINTS.get(thing.__name__, members_of(thing)):

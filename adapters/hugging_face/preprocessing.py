@@ -281,6 +281,8 @@ class Preprocessor:
 
     def save(self, folder: Path) -> bool:
         processor = self._processor(self.modality, required=False)
+        if type(processor).__name__ == "TimmWrapperImageProcessor":  # it saves nothing by itself
+            self._adapter.core.config.to_json_file(folder / "config.json")
         return sources.save_processor(processor, folder)
 
 

@@ -230,7 +230,8 @@ def save_processor(processor: Any, folder: Path) -> bool:
         library(), type(processor).__name__
     ):
         return False
-    processor.save_pretrained(folder)
+    with quietly():
+        processor.save_pretrained(folder)
     (folder / PROCESSOR_CLASS).write_text(json.dumps({"class": type(processor).__name__}))
     return True
 

@@ -5,7 +5,7 @@ import os
 import re
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -56,6 +56,8 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
             if durable:
                 flush(partial)
             partial.replace(path)
+            if durable:
+                flush_names(path.parent)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -68,3 +70,13 @@ def write_atomically(path: Path, contents: bytes, durable: bool = True) -> None:
 def flush(path: Path) -> None:
     with path.open("rb+") as file:
         os.fsync(file.fileno())
+
+
+def flush_names(folder: Path) -> None:
+    """So that a renaming outlasts a power cut. Windows and some mounts cannot open a folder."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

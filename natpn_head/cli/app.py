@@ -59,21 +59,21 @@ def fit(
         bool, typer.Option("--keep-classifier", help="Keep the model's own predictions.")
     ] = False,
     cache_dir: Annotated[Path | None, typer.Option(help="Lets a killed fit resume.")] = None,
+    text_column: TextColumn = None,
+    label_column: LabelColumn = None,
+    encoding: Encoding = None,
+    decimal: Decimal = None,
+    batch_size: BatchSize = 32,
+    device: Device = "cpu",
     prompt: Annotated[str | None, typer.Option(help="Words to put before every text.")] = None,
     max_length: Annotated[int | None, typer.Option(help="The most tokens in one pass.")] = None,
     long_texts: Annotated[
         str, typer.Option(help='"truncate", or "chunk" to read all of a text in windows.')
     ] = "truncate",
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of MODEL.")] = None,
-    text_column: TextColumn = None,
-    label_column: LabelColumn = None,
     pair_column: PairColumn = None,
     group_column: GroupColumn = None,
     id_column: IdColumn = None,
-    encoding: Encoding = None,
-    decimal: Decimal = None,
-    batch_size: BatchSize = 32,
-    device: Device = "cpu",
 ) -> None:
     """Fit a head on a model and save it."""
     layout = Layout(
@@ -90,14 +90,14 @@ def update(
     data: Data,
     text_column: TextColumn = None,
     label_column: LabelColumn = None,
+    encoding: Encoding = None,
+    decimal: Decimal = None,
+    batch_size: BatchSize = 32,
+    device: Device = "cpu",
     pair_column: PairColumn = None,
     group_column: GroupColumn = None,
     id_column: IdColumn = None,
-    encoding: Encoding = None,
-    decimal: Decimal = None,
     backbone: Backbone = None,
-    batch_size: BatchSize = 32,
-    device: Device = "cpu",
 ) -> None:
     """Teach a head more rows or new classes, in place."""
     layout = Layout(
@@ -114,13 +114,13 @@ def calibrate(
     max_error: Annotated[float | None, typer.Option(help="The most errors among accepted.")] = None,
     text_column: TextColumn = None,
     label_column: LabelColumn = None,
-    pair_column: PairColumn = None,
-    id_column: IdColumn = None,
     encoding: Encoding = None,
     decimal: Decimal = None,
-    backbone: Backbone = None,
     batch_size: BatchSize = 32,
     device: Device = "cpu",
+    pair_column: PairColumn = None,
+    id_column: IdColumn = None,
+    backbone: Backbone = None,
 ) -> None:
     """Set a head's thresholds on fresh rows, in place."""
     layout = Layout(text_column, label_column, encoding, decimal, pair_column, None, id_column)
@@ -135,12 +135,12 @@ def predict(
         Path | None, typer.Option(metavar="FILE", help="A .csv, .tsv or .jsonl file to write.")
     ] = None,
     text_column: TextColumn = None,
-    pair_column: PairColumn = None,
-    id_column: IdColumn = None,
     encoding: Encoding = None,
-    backbone: Backbone = None,
     batch_size: BatchSize = 32,
     device: Device = "cpu",
+    pair_column: PairColumn = None,
+    id_column: IdColumn = None,
+    backbone: Backbone = None,
 ) -> None:
     """Write one row per input; as JSON lines on standard output unless --out is given."""
     layout = Layout(text_column, None, encoding, None, pair_column, None, id_column)
@@ -157,13 +157,13 @@ def report(
     ] = None,
     text_column: TextColumn = None,
     label_column: LabelColumn = None,
-    pair_column: PairColumn = None,
-    id_column: IdColumn = None,
     encoding: Encoding = None,
     decimal: Decimal = None,
-    backbone: Backbone = None,
     batch_size: BatchSize = 32,
     device: Device = "cpu",
+    pair_column: PairColumn = None,
+    id_column: IdColumn = None,
+    backbone: Backbone = None,
 ) -> None:
     """Evaluate a head on labelled rows, as one HTML page."""
     layout = Layout(text_column, label_column, encoding, decimal, pair_column, None, id_column)

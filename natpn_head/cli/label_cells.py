@@ -11,6 +11,7 @@ from natpn_head.basics.notices import listed, warn
 from natpn_head.cli.layout import is_blank
 from natpn_head.families import families_for
 from natpn_head.labels import LabelSets
+from natpn_head.labels.names import Numbered
 
 Cell = tuple[str, Any]  # (place, value)
 
@@ -67,11 +68,12 @@ def named_labels(
     def name(number: Any) -> Any:
         if isinstance(number, list):
             return [name(inner) for inner in number]
-        if number is None or not 0 <= number < len(names):
-            return None
-        return names[number] if not known or isinstance(known[0], str) else number
+        return names[number] if number is not None and 0 <= number < len(names) else None
 
-    return parse_labels([(place, name(value)) for place, value in cells], task, known, None)
+    named = parse_labels([(place, name(value)) for place, value in cells], task, names, None)
+    # A kept classifier, or a head whose classes are numbers, may know other names or none.
+    is_by_name = bool({*known} & {*names}) if known else required
+    return named if is_by_name else Numbered([value for _, value in cells], names)
 
 
 def _split(value: Any) -> list[Any]:

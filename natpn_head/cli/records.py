@@ -59,7 +59,9 @@ class Records:
         with self._file.bytes() as contents:
             notes = require("pyarrow.parquet", "parquet").read_schema(contents).metadata or {}
         features = json.loads(notes.get(b"huggingface", "{}")).get("info", {}).get("features", {})
-        feature = next((x for name, x in features.items() if folded(name) == folded(column)), {})
+        feature: Any = next(
+            (x for name, x in features.items() if folded(name) == folded(column)), {}
+        )
         feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
         return feature.get("names") if feature.get("_type") == "ClassLabel" else None
 

@@ -9,6 +9,10 @@ import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
 from natpn_head.basics.limits import MAX_PIXELS
+from natpn_head.basics.notices import warn
+
+# Floats and 32-bit integers state no range, and resampling leaves values a little past theirs.
+OVERSHOOT = 2
 
 
 class UnreadableImageError(ValueError):
@@ -29,12 +33,16 @@ def open_image(item: Any) -> Image.Image:
         if isinstance(item, Image.Image):
             return _as_shown(item)
         if isinstance(item, np.ndarray):
+            if item.dtype == np.uint16 and item.shape[2:] > (1,):  # PIL has no 16-bit colour
+                item = _from_sixteen_bits(item).round().astype(np.uint8)
             return _as_shown(Image.fromarray(item[..., 0] if item.shape[2:] == (1,) else item))
         if not isinstance(item, str | os.PathLike | bytes):
             raise ValueError(f"it is a {type(item).__name__}, not a PIL image, a path or an array")
         with Image.open(io.BytesIO(item) if isinstance(item, bytes) else item) as image:
             return _as_shown(image)
-    except (OSError, ValueError, TypeError, SyntaxError, Image.DecompressionBombError) as error:
+    except (MemoryError, Warning):
+        raise
+    except Exception as error:  # each of Pillow's decoders fails in its own way
         raise UnreadableImageError(f"{name[:200]} cannot be read as a picture: {error}") from error
 
 
@@ -59,11 +67,20 @@ def _as_shown(image: Image.Image) -> Image.Image:
 def _eight_bits(image: Image.Image) -> Image.Image:
     """PIL's own conversion clips at 255, which turns a 16-bit picture white."""
     pixels: np.ndarray = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    if image.mode.startswith("I;16") or pixels.max() > 255:
-        pixels = pixels / 257
-    elif image.mode == "F" and pixels.max() <= 1:
+    if image.mode.startswith("I;16") or pixels.max() > 255 * OVERSHOOT:
+        pixels = _from_sixteen_bits(pixels)
+    elif image.mode == "F" and pixels.max() <= OVERSHOOT:
         pixels = pixels * 255
     return Image.fromarray(pixels.round().clip(0, 255).astype(np.uint8))
+
+
+def _from_sixteen_bits(pixels: np.ndarray) -> np.ndarray:
+    if 0 < pixels.max() < 2**12:
+        warn(
+            "A picture with more than 8 bits has no value above 4,095, so it is nearly black. If it "
+            "has 10 or 12 bits, scale it to fill 8 or 16."
+        )
+    return np.asarray(pixels / 257)
 
 
 def _to_srgb(image: Image.Image, profile: Any) -> Image.Image:

@@ -119,6 +119,8 @@ class Scores(Rows):
     # Higher is more usual.
     shift: Tensor | None = None
     mask: Tensor | None = None
+    # Which inputs were cut at the backbone's limit; None if none was.
+    truncated: Tensor | None = None
     # The rest is filled in only for the verbs that study rows: calibrate, evaluate and drift.
     targets: Tensor | None = None
     labelled: Tensor | None = None
@@ -139,7 +141,7 @@ class Scores(Rows):
         """One row per real position."""
         if self.mask is None:
             return self
-        return replace(self, mask=None, keys=None, sketch=None).take(self.mask)
+        return replace(self, mask=None, truncated=None, keys=None, sketch=None).take(self.mask)
 
     def with_labels(self) -> tuple["Scores", Tensor]:
         """The labelled ones among flat rows, and their targets."""

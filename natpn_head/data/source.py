@@ -15,6 +15,7 @@ from natpn_head.basics.notices import warn
 from natpn_head.data.frames import LABEL_NAMES, features_of, holds_raw_inputs, named_columns
 from natpn_head.data.images import is_encoded_image
 from natpn_head.labels import Labels, as_rows
+from natpn_head.labels.names import Naming, names_of
 
 IsOne = Callable[[Sequence[int]], bool]
 
@@ -34,12 +35,25 @@ class Source:
         self._stream: Iterable[Any] = ()
         self._is_batched = False
         self._label_column: Any = None
+        self._given = inputs
+        self._naming: Naming | None = None
         if (named := named_columns(inputs)) and not holds_raw_inputs(inputs):
             keys = [key for name, key in named.items() if name.lower() in LABEL_NAMES]
             self._label_column = inputs[keys[0]] if keys else None
             inputs = features_of(inputs, columns)
         self._adopt(inputs, is_one)
         self.size: int | None = None if self.rows is None else len(self.rows)
+
+    @property
+    def index(self) -> Any:
+        """That of a frame or a Series; None for other inputs."""
+        index = getattr(self._given, "index", None) if hasattr(self._given, "to_numpy") else None
+        return index if index is not None and len(index) == self.size else None
+
+    @property
+    def label_names(self) -> list[str] | None:
+        """After `find_labels`, what the head should remember of the names of numbered labels."""
+        return self._naming.names if self._naming else None
 
     def _adopt(self, inputs: Any, is_one: IsOne) -> None:
         if inputs is None or isinstance(inputs, set | frozenset):
@@ -98,7 +112,10 @@ class Source:
 
     def _pair(self, item: Any, index: int) -> tuple[Any, Any]:
         item, label = _split(item) if self.carries_labels else (item, None)
-        return item, label if self.labels is None else self.labels[index]
+        return item, self._matched(label) if self.labels is None else self.labels[index]
+
+    def _matched(self, label: Any) -> Any:
+        return self._naming.label(label) if self._naming else label
 
     def make_indexable(self) -> None:
         if self.rows is None:
@@ -124,17 +141,27 @@ class Source:
             )
         return rows
 
-    def find_labels(self, given: Any) -> list[Any] | None:
-        """All labels, for checking before the backbone runs; a shuffled loader's in any order."""
+    def find_labels(
+        self, given: Any, known: Labels | None = None, learns: bool = True
+    ) -> list[Any] | None:
+        """All labels, for checking before the backbone runs; a shuffled loader's in any order.
+
+        Where their source has names for them, they are matched to the `known` ones by name.
+        """
         given = self._label_column if given is None else given
+        if known is not None:
+            own = names_of(self._given if given is None else given, LABEL_NAMES)
+            self._naming = Naming(own, known, learns)
+            given = self._naming.columns(given)
         if given is not None:
-            self.labels = self.per_input(given, "labels")
+            self.labels = list(map(self._matched, self.per_input(given, "labels")))
             return self.labels
         if not self.carries_labels or not _has_label_slot(next(self._items(), None)):
             return None
         columns = getattr(self.rows, "column_names", None) or ()
         column = next((name for name in columns if name.lower() in LABEL_NAMES), None)
-        found = as_rows(list(self.rows[column]) if column else [label for _, label in self])
+        carried = map(self._matched, self.rows[column]) if column else (x for _, x in self)
+        found = as_rows(list(carried))
         if all(label is None for label in found):
             return None
         self.size, self.labels = len(found), None if self.rows is None else found
@@ -142,7 +169,7 @@ class Source:
 
     def has_known_labels(self, given: Any, known: Labels) -> bool:
         """Whether there are labels; raises, before the backbone runs, at any that is not known."""
-        if rows := self.find_labels(given):
+        if rows := self.find_labels(given, known, learns=False):
             known.check_known(rows)
         return bool(rows)
 

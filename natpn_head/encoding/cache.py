@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load
 from torch import Tensor
 
 from natpn_head.adapter import Adapter
@@ -46,8 +46,8 @@ class FeatureCache:
 
     def fetch(self, keys: Tensor, compute: Callable[[], Reading]) -> Reading:
         path = self._folder / f"{hashlib.sha256(raw_bytes(keys)).hexdigest()[:32]}.safetensors"
-        try:
-            saved = dict(sorted(load_file(path).items()))
+        try:  # not mapped, since Windows could then not replace a damaged file
+            saved = dict(sorted(load(path.read_bytes()).items()))
             if saved.pop(CHECKSUM) == key_of(saved):
                 return Reading.of(saved).map(Tensor.clone)
         except (OSError, KeyError, SafetensorError):

@@ -41,6 +41,10 @@ class Encoder(ABC):
     def new_labels(self, kind: type[Labels], source: Source, rows: list[Any] | None) -> Labels:
         """The labels that a fit from scratch starts from."""
 
+    def output_names(self) -> list[Any] | None:
+        """Those of a kept classifier; empty if it has no names."""
+        return None
+
     def for_fitting(self, run: Pass, source: Source) -> Pass:
         """Checks the inputs before the slow work, and shares it among any processes."""
         return run
@@ -86,6 +90,9 @@ class Backbone(Encoder):
 
     def batches(self, source: Source, run: Pass) -> Iterator[Batch]:
         return run.watched(read_batches(self.adapter, source, run, self.autocast), source)
+
+    def output_names(self) -> list[Any] | None:
+        return self.adapter.output_names() if self.keeps_classifier else None
 
     def new_labels(self, kind: type[Labels], source: Source, rows: list[Any] | None) -> Labels:
         adapter = self.adapter

@@ -75,6 +75,8 @@ class Labels(ABC):
     per_position: bool = False
     # A kept classifier's own names; they and the indices are accepted beside `classes`.
     own_names: list[Label] | None = None
+    # What the source of the fit called class or target 0, 1, …, if it had names for them.
+    names: list[str] | None = None
 
     has_classes: ClassVar[bool] = False
 

@@ -33,6 +33,7 @@ def describe_backbone(adapter: Adapter, writer: Writer, is_tuned: bool) -> Backb
         processor=writer.add_folder("processor", adapter.save_processor),
         options={name: getattr(adapter, name) for name in OPTIONS},
         plan=adapter.plan,
+        parts=writer.add_folder("parts", adapter.save_parts),
     )
 
 
@@ -64,8 +65,13 @@ def _source_and_difference(adapter: Adapter) -> tuple[dict[str, Any] | None, dic
 
 
 def restore_adapter(
-    description: Backbone, reader: Reader, backbone: nn.Module | None, processor: Any
+    description: Backbone,
+    reader: Reader,
+    backbone: nn.Module | None,
+    processor: Any,
+    options: Mapping[str, Any],
 ) -> Adapter:
+    """`options` has the `token` and the `dtype`, where the user gave them."""
     kind = dict(adapters()).get(description.adapter)
     if kind is None:
         raise ValueError(f"This head needs the adapter {description.adapter!r}; install it.")
@@ -87,6 +93,7 @@ def restore_adapter(
         if not fingerprint.matches(Fingerprint.of(adapter.weights())):
             adapter.release()
             return None
+        adapter.load_parts(reader.subfolder(description.parts) if description.parts else None)
         adapter.follow_plan()
         return adapter
 
@@ -104,7 +111,7 @@ def restore_adapter(
             return adapter
     if not is_given:
         saved = reader.tensors(description.weights) if description.weights else {}
-        backbone = _with_weights(_rebuilt(kind, description), saved)
+        backbone = _with_weights(_rebuilt(kind, description, options), saved)
         if backbone is not None and (adapter := wrapped(backbone)):
             return adapter
     raise ValueError(
@@ -114,21 +121,24 @@ def restore_adapter(
     )
 
 
-def _rebuilt(kind: type[Adapter], description: Backbone) -> nn.Module:
+def _rebuilt(kind: type[Adapter], description: Backbone, options: Mapping[str, Any]) -> nn.Module:
     if description.source is None:
         raise ValueError(
             f"The code of this head's backbone, a {description.class_name}, is not saved with it. "
             "Build the module and pass it: load(path, backbone=module)."
         )
+    dtype, source = options.get("dtype") or getattr(torch, description.dtype), description.source
+    if "dtype" in source:  # a library knows which of its tensors to leave in float32
+        source = source | {"dtype": str(dtype).removeprefix("torch.")}
+    token = {"token": options["token"]} if "token" in options else {}
     try:
         with torch.random.fork_rng(devices=[]):
-            backbone = kind.rebuild(description.source, download=True)
+            backbone = kind.rebuild(source, download=True, **token)
     except OSError as error:
         raise OSError(
             f"Cannot open this head's backbone, {description.name}. If it has moved, pass it: "
             f"load(path, backbone=...). {error}"
         ) from error
-    dtype = getattr(torch, description.dtype)
     return backbone if next(backbone.parameters()).dtype == dtype else backbone.to(dtype)
 
 

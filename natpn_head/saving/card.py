@@ -25,7 +25,8 @@ def model_card(saved: schema.Saved, family: str, guarantees: dict[str, float | N
         "Errors among accepted inputs, at most": guarantees and guarantees["max_error"],
     }
     lines = [
-        "---\nlibrary_name: natpn-head\ntags:\n- uncertainty\n- out-of-distribution-detection\n---",
+        f"---\nlibrary_name: natpn-head\n{_base_models(members or [first])}"
+        "tags:\n- uncertainty\n- out-of-distribution-detection\n---",
         "# A Natural Posterior Network head",
         "It gives a prediction for each input, and says when the input is unfamiliar.",
         "\n".join(
@@ -43,6 +44,14 @@ def model_card(saved: schema.Saved, family: str, guarantees: dict[str, float | N
         shown = re.sub(r"[<>`\x85\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", shown)
         lines += [f"## Classes ({len(classes)})", f"    {shown}"]
     return "\n\n".join(lines).encode(errors="replace").decode() + "\n"
+
+
+def _base_models(members: list[schema.Head]) -> str:
+    """Only Hub names: the Hub refuses a card that names anything else."""
+    names = [m.backbone.name or "" for m in members if isinstance(m, schema.Model)]
+    on_hub = [name for name in dict.fromkeys(names) if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)]
+    shown = json.dumps(on_hub[0] if len(on_hub) == 1 else on_hub)
+    return f"base_model: {shown}\nbase_model_relation: adapter\n" if on_hub else ""
 
 
 def _as_text(fact: object) -> str:

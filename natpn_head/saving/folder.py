@@ -19,7 +19,7 @@ from filelock import FileLock
 from safetensors.torch import load, save_file
 from torch import Tensor
 
-from natpn_head.basics.files import flush, naming_failures, savable, write_atomically
+from natpn_head.basics.files import flush, flush_names, naming_failures, savable, write_atomically
 from natpn_head.saving.migrations import migrated
 from natpn_head.saving.schema import FORMAT_VERSION, Saved, to_record
 
@@ -96,6 +96,8 @@ class Writer:
         with tempfile.TemporaryDirectory(dir=self._staging) as unnamed:
             if not write(Path(unnamed)):
                 return None
+            if any(Path(unnamed).iterdir()):  # or git on Windows changes line ends, and checksums
+                Path(unnamed, ".gitattributes").write_bytes(b"* -text\n")
             name = f"{role}-{checksum(Path(unnamed))[:12]}"
             shutil.copytree(unnamed, self._staging / name, dirs_exist_ok=True)
         return name
@@ -110,8 +112,11 @@ class Writer:
             flush(self._staging / name)
             (folder / name).parent.mkdir(exist_ok=True, parents=True)
             # safetensors creates its files for their owner alone; follow the folder instead.
-            (self._staging / name).chmod(folder.stat().st_mode & 0o666)
+            with suppress(OSError):  # FAT and some mounts have no modes
+                (self._staging / name).chmod(folder.stat().st_mode & 0o666)
             (self._staging / name).replace(folder / name)
+        for parent in {(folder / name).parent for name in staged}:
+            flush_names(parent)
         write_atomically(folder / MANIFEST, text.encode())
         if owns_card:
             write_atomically(folder / CARD, card.encode())

@@ -25,6 +25,7 @@ class Labels(Struct):
     shape_is_known: bool
     per_position: bool
     own_names: list[Label] | None
+    names: list[str] | None = None
 
 
 class State(Struct):
@@ -60,6 +61,8 @@ class Backbone(Struct, rename={"class_name": "class"}):
     processor: str | None
     options: dict[str, Any]
     plan: dict[str, Any]
+    # The folder with modules that the adapter runs beside the backbone.
+    parts: str | None = None
 
 
 class Head(Struct, tag_field="kind", tag="head"):

@@ -39,8 +39,10 @@ def fit(
     """Of an `earlier` state, only what it knows of the backbone's training carries over."""
     columns = feature_columns(inputs, labels)
     source = encoder.source(inputs, columns)
-    rows = labels_to_learn(source, labels, encoder.keeps_classifier and not train_backbone)
-    known = encoder.new_labels(families_for(context.task)[0].labels, source, rows)
+    kind = families_for(context.task)[0].labels
+    blank = kind(own_names=encoder.output_names())
+    rows = labels_to_learn(source, labels, blank, encoder.keeps_classifier and not train_backbone)
+    known = replace(encoder.new_labels(kind, source, rows), names=source.label_names)
     job = job_of(encoder, context, source, grown(known, rows), rows is not None, groups, run)
     trained, is_tuned = no_keys(), False
     if earlier is not None:
@@ -59,8 +61,10 @@ def fit(
         return state_of(fitted, encoder, context, trained, columns, is_tuned=True)
 
 
-def labels_to_learn(source: Source, labels: Any, are_optional: bool) -> list[Any] | None:
-    rows = source.find_labels(labels)
+def labels_to_learn(
+    source: Source, labels: Any, known: Labels, are_optional: bool
+) -> list[Any] | None:
+    rows = source.find_labels(labels, known)
     if not source.count():
         raise ValueError("There are no inputs to fit on.")
     limits.check_rows(source.count())

@@ -26,7 +26,7 @@ def predict(scorer: Scorer, inputs: Any, run: Pass) -> Prediction:
     scorer.check_weights(tolerates_stale=True, thorough=is_long)
     if source.shuffled:
         warn("This DataLoader shuffles, so the predictions are not in its data set's order.")
-    return scorer.prediction(scorer.score(source, run))
+    return scorer.prediction(scorer.score(source, run), source.index)
 
 
 def embed(encoder: Encoder, state: FitState | None, inputs: Any, run: Pass) -> Tensor:

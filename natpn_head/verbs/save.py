@@ -1,9 +1,10 @@
-"""`save_pretrained`."""
+"""`save_pretrained` and `push_to_hub`."""
 
+import tempfile
 from pathlib import Path
 
 from natpn_head.encoding.encoder import Backbone
-from natpn_head.saving import schema
+from natpn_head.saving import hub, schema
 from natpn_head.saving.backbone import describe_backbone
 from natpn_head.saving.card import model_card
 from natpn_head.saving.folder import Writer, writing
@@ -20,6 +21,12 @@ def save(scorer: Scorer, path: Path) -> None:
             (calibration,), file = writer.add_records("calibration", calibration=scorer.calibration)
             saved = schema.Ensemble(members[0].task, members, calibration, file)
         writer.commit(saved, model_card(saved, scorer.family.name, scorer.guarantees()))
+
+
+def push_to_hub(scorer: Scorer, name: str, private: bool, token: str | bool | None) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        save(scorer, Path(folder))
+        return hub.upload(Path(folder), name, private, token)
 
 
 def _describe(scorer: OneScorer, writer: Writer) -> schema.Head | schema.Model:

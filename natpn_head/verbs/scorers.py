@@ -46,8 +46,9 @@ class Scorer(ABC):
     def source(self, inputs: Any) -> Source:
         return self.members[0].encoder.source(inputs, self.members[0].state.columns)
 
-    def prediction(self, scores: Scores) -> Prediction:
-        return Prediction(scores, self.labels, self.family.on_cpu(), self.calibration.on_cpu())
+    def prediction(self, scores: Scores, index: Any = None) -> Prediction:
+        family, calibration = self.family.on_cpu(), self.calibration.on_cpu()
+        return Prediction(scores, self.labels, family, calibration, index)
 
     def overlap(self, scores: Scores) -> int:
         """How many of the scored inputs were also in `fit`, or were trained on."""
@@ -104,7 +105,7 @@ class OneScorer(Scorer):
             run, per_position=self.labels.per_position, statistics=state.shift is not None
         )
         targets = Targets(self.labels, source) if labelled else None
-        parts, order = [], []
+        parts, order, cut = [], [], []
         for batch in self.encoder.batches(source, run):
             reading = batch.reading
             scores = state.score(reading)
@@ -119,10 +120,11 @@ class OneScorer(Scorer):
                 )
             parts.append(scores.map(Tensor.cpu))
             order += batch.indices
+            cut += batch.truncated or []
         if not parts:
             nothing = state.network.blank(0, *[1] * self.labels.per_position)
             return state.network.score(nothing).map(Tensor.cpu)
-        joined = Scores.join(parts)
+        joined = replace(Scores.join(parts), truncated=torch.tensor(cut) if any(cut) else None)
         return joined if order == sorted(order) else joined.take(torch.tensor(order).argsort())
 
     def compare(self, familiar: Scores, unfamiliar: Scores | None) -> Comparison | None:
@@ -151,4 +153,6 @@ class JoinedScorer(Scorer):
             torch.stack([scores.log_evidence for scores in each]),
         )
         value = family.value(estimate, log_evidence)
-        return replace(each[0], estimate=estimate, log_evidence=log_evidence, value=value)
+        cuts = [scores.truncated for scores in each if scores.truncated is not None]
+        joined = replace(each[0], truncated=torch.stack(cuts).any(0) if cuts else None)
+        return replace(joined, estimate=estimate, log_evidence=log_evidence, value=value)

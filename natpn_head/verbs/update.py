@@ -11,6 +11,7 @@ from natpn_head.fitting.collect import collect
 from natpn_head.fitting.fit import fit_head
 from natpn_head.fitting.sample import Sample
 from natpn_head.labels import ClassLabels, Labels, as_rows
+from natpn_head.labels.names import Naming
 from natpn_head.state import FitState
 from natpn_head.verbs.fit import grown, job_of, labels_to_learn, pinning, state_of
 from natpn_head.verbs.scorers import OneScorer
@@ -18,8 +19,8 @@ from natpn_head.verbs.scorers import OneScorer
 
 def update(scorer: OneScorer, inputs: Any, labels: Any, groups: Any, run: Pass) -> FitState:
     encoder, earlier, source = scorer.encoder, remembered(scorer, "update"), scorer.source(inputs)
-    rows = labels_to_learn(source, labels, encoder.keeps_classifier)
-    known = grown(scorer.labels, rows)
+    rows = labels_to_learn(source, labels, scorer.labels, encoder.keeps_classifier)
+    known = grown(replace(scorer.labels, names=source.label_names), rows)
     job = job_of(encoder, scorer.context(), source, known, rows is not None, groups, run)
     earlier = earlier.with_more_classes(len(known.classes) - len(scorer.labels.classes))
     return refit(
@@ -34,7 +35,8 @@ def remove_labels(scorer: OneScorer, labels: Any) -> FitState:
             "Only classes that the head learnt can be removed, not real targets or those of "
             "a kept classifier. Attach without keep_classifier, and fit the classes you want."
         )
-    removed = set(map(known.index_of, as_rows(list(labels) if isinstance(labels, set) else labels)))
+    given = as_rows(list(labels) if isinstance(labels, set) else labels)
+    removed = set(map(known.index_of, map(Naming(None, known, learns=False).label, given)))
     kept = [index for index in range(len(known.classes)) if index not in removed]
     known.only(kept).check_fittable()
     sample = remembered(scorer, "remove_labels").keeping(torch.tensor(kept))

@@ -8,6 +8,7 @@ import sys
 import pandas as pd
 import pytest
 import timm
+import torch
 from samples import needs_recent_exporter, pictures, sentences, text_model, tokenizer, vision_model
 
 import natpn_head as natpn
@@ -32,6 +33,7 @@ def table(path, rows, **options):
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("home")
+    torch.manual_seed(0)
     text_model().save_pretrained(folder / "model")
     tokenizer().save_pretrained(folder / "model")
     assert (
