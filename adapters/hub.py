@@ -3,6 +3,7 @@
 import json
 import posixpath
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -52,6 +53,8 @@ class Location:
         if self.is_local:
             return replace(self, name=str(Path(self.name, folder)))
         joined = posixpath.normpath(posixpath.join(self.subfolder, folder))
+        if joined.startswith(("/", "..")) or "\\" in joined:
+            raise ValueError(f"{folder!r} is not a folder inside {self.name}.")
         return replace(self, subfolder="" if joined == "." else joined)
 
     def arguments(self) -> dict[str, Any]:
@@ -73,6 +76,9 @@ class Location:
         except (errors.RemoteEntryNotFoundError, errors.HFValidationError):
             return None
         except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+            if _is_plain_404(error):
+                self._note_absent(file)
+                return None
             if self._is_known_absent(file):
                 return None
             raise HubError(self._explained(error, file)) from error
@@ -93,15 +99,26 @@ class Location:
 
     def cached_copies(self, file: str) -> dict[Self, Path]:
         """The commits and subfolders of this repository whose `file` has been downloaded."""
-        repository = huggingface_hub.file_download.repo_folder_name(
-            repo_id=self.name, repo_type="model"
-        )
-        snapshots = Path(huggingface_hub.constants.HF_HUB_CACHE, repository, "snapshots")
+        snapshots = self._cache_folder() / "snapshots"
         found = {}
         for path in sorted(snapshots.rglob(file)):
             commit, *folders = path.parent.relative_to(snapshots).parts
             found[replace(self, revision=commit, subfolder="/".join(folders))] = path.parent
         return found
+
+    def _cache_folder(self) -> Path:
+        folder = huggingface_hub.file_download.repo_folder_name(
+            repo_id=self.name, repo_type="model"
+        )
+        return Path(huggingface_hub.constants.HF_HUB_CACHE, folder)
+
+    def _note_absent(self, file: str) -> None:
+        """As the Hub's client does when the Hub itself says so, for later use offline."""
+        if self.revision and COMMIT.fullmatch(self.revision):
+            mark = self._cache_folder() / ".no_exist" / self.revision / self.subfolder / file
+            with suppress(OSError):
+                mark.parent.mkdir(parents=True, exist_ok=True)
+                mark.touch()
 
     def _cached(self, file: str) -> Any:
         try:
@@ -129,3 +146,9 @@ class Location:
             f"Could not ask the Hub for {file} of {self.name}, which is not a folder, and the cache "
             f"does not tell ({cause}). Try again when the Hub can be reached."
         )
+
+
+def _is_plain_404(error: BaseException) -> bool:
+    """How a mirror says that a file is absent: without the Hub's own error code."""
+    answer = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+    return type(answer) is errors.HfHubHTTPError and answer.response.status_code == 404

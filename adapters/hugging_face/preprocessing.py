@@ -12,6 +12,7 @@ from PIL import Image
 
 from natpn_adapters import items as kinds
 from natpn_adapters.hooked import HookedAdapter
+from natpn_adapters.hub import HubError
 from natpn_adapters.hugging_face import media, origins, sources, text_settings, texts
 from natpn_adapters.hugging_face.routes import parameter_names
 from natpn_adapters.hugging_face.sentences import Sentence
@@ -48,6 +49,7 @@ class Preprocessor:
         if sentence is not None and sentence.tokenizer is not None:
             self._found["text"] = sentence.tokenizer
         self._hub_options: dict[str, Any] = {}
+        self._unanswered = ""
 
     @cached_property
     def origin(self) -> origins.Origin | None:
@@ -214,6 +216,8 @@ class Preprocessor:
             is_joint = hasattr(given, "tokenizer") and hasattr(given, "save_pretrained")
             return getattr(given, PARTS[modality], given) if is_joint else given
         if self._own(modality) is None and required:
+            if self._unanswered:
+                raise OSError(self._unanswered)
             raise ValueError(
                 f"No {PARTS[modality].replace('_', ' ')} was found with this model. Attach with "
                 "processor=, or pass inputs that are already preprocessed."
@@ -222,7 +226,10 @@ class Preprocessor:
 
     def _own(self, modality: str) -> Any:
         if modality not in self._found:
-            self._found[modality] = sources.find_processor(self.origin, modality)
+            try:
+                self._found[modality] = sources.find_processor(self.origin, modality)
+            except HubError as error:  # which does not matter to inputs that are ready
+                self._found[modality], self._unanswered = None, str(error)
         return self._found[modality]
 
     def is_one(self, shape: Sequence[int]) -> bool:

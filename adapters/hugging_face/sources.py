@@ -57,11 +57,12 @@ def open_model(root: Location, dtype: Any) -> Any:
     """With its classifier if the checkpoint has one, else the bare model. None if there is none."""
     config = root.read_json("config.json") or {}
     root, modules = root.pinned("config.json"), []
+    unanswered = None
     if not any(map(is_classifier, config.get("architectures") or [])):
         try:
             modules = sentences.modules_of(root)
         except HubError as error:
-            text_settings.excuse_unknown_pooling(error, config.get("architectures"), False)
+            unanswered = error
     root = root.pinned("modules.json")
     location = sentences.transformer_of(root, modules)
     if modules and not sentences.is_plain(root, modules):
@@ -73,6 +74,8 @@ def open_model(root: Location, dtype: Any) -> Any:
             origins.note(whole[0].auto_model, Origin(location, root))
         return whole
     model = _open_checkpoint(location, root, dtype)
+    if unanswered and (model is None or model.main_input_name == "input_ids"):
+        text_settings.excuse_unknown_pooling(unanswered, config.get("architectures"), False)
     if model is not None:
         sentence = sentences.from_files(root, modules, whole=True)
         vars(unwrapped(model))[sentences.ATTRIBUTE] = sentence
@@ -173,6 +176,8 @@ def rebuild(source: Mapping[str, Any], download: bool, token: Any) -> Any:
         path = Path(folder) / "config.json"
         path.write_text(json.dumps(source["config"]))
         config = getattr(library(), source["config_class"]).from_json_file(path)
+        if config.model_type == "timm_wrapper":  # only this reads back its number of classes
+            config = type(config).from_dict(json.loads(path.read_text()))
         if not source["name"]:
             model = kind(config)
         else:

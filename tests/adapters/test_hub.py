@@ -114,11 +114,18 @@ def hub(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("status", [429, 503])
-@pytest.mark.parametrize("file", ["config.json", "modules.json", "1_Pooling"])
+@pytest.mark.parametrize("file", ["config.json", "modules.json", "1_Pooling", "tokenizer_config"])
 def test_a_failed_request_is_not_an_absent_file(status, file, hub):
     hub.failing = (status, file)
     with pytest.raises(OSError, match="Could not ask the Hub"):
-        natpn.attach("org/model")
+        natpn.attach("org/model").embed(TEXTS)
+
+
+def test_a_mirror_says_only_404_of_an_absent_file(hub, monkeypatch):
+    hub.failing = (404, "sentence")
+    natpn.attach("org/model")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    torch.testing.assert_close(natpn.attach("org/model").embed(TEXTS), hub.latents)
 
 
 def test_offline_the_cache_must_tell(hub, monkeypatch):
