@@ -144,7 +144,7 @@ class Location:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         return (
             f"Could not ask the Hub for {file} of {self.name}, which is not a folder, and the cache "
-            f"does not tell ({cause}). Try again when the Hub can be reached."
+            f"does not tell ({cause}). Check the name, or try again later."
         )
 
 

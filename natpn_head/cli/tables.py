@@ -49,7 +49,7 @@ def records_of(rows: Iterable[Row], too_wide: str) -> Iterator[Record]:
     header = _stripped(next(rows)[1])
     while not header[-1]:
         header.pop()
-    names, is_list = _distinct(header), _filled(header) == 1
+    names, is_list = _distinct(header), len(header) == 1
     blank: list[str] = []
     left_out: list[str] = []
     for place, cells in rows:

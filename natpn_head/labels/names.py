@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from torch.utils.data import DataLoader, Subset
+
 from natpn_head.basics.notices import listed, warn
 from natpn_head.labels.base import Label, Labels, is_sequence, plain
 
@@ -21,7 +23,7 @@ class Numbered(list[Any]):
 
 def names_of(source: Any, columns: tuple[str, ...]) -> list[str] | None:
     """What the numbers stand for in a data set, in its loader, or in its column of labels."""
-    while hasattr(source, "dataset") and not hasattr(source, "to_numpy"):  # a loader or a subset
+    while isinstance(source, DataLoader | Subset):
         source = source.dataset
     if isinstance(source, Numbered):
         names: Any = source.names
@@ -68,7 +70,7 @@ class Naming:
         if known.own_names is not None:
             folded = {name.casefold(): name for name in own}
             found = [folded.get(str(name).casefold()) for name in known.own_names]
-            return given[found] if all(found) else given
+            return given[found] if found and all(found) else given
         if _are_strings(known.classes) and given.isin([0, 1]).all(axis=None):
             rows = given.to_numpy(bool)
             return [[name for name, is_on in zip(own, row, strict=True) if is_on] for row in rows]
