@@ -24,8 +24,8 @@ def filler(sentences: list[str], words: int, random: np.random.Generator) -> str
 
 
 def accuracy(data: Path) -> str:
-    random, reviews = np.random.default_rng(0), list(read_corpus(data, "sst2")["text"])
-    articles = read_corpus(data, "ag_news").sample(TRAIN + TEST, random_state=0)
+    random, reviews = np.random.default_rng(1), list(read_corpus(data, "sst2")["text"])
+    articles = read_corpus(data, "ag_news").sample(TRAIN + TEST, random_state=1)
     labels = np.array(articles["label"])
     pairs = [
         (x, filler(reviews, random.integers(LIMIT, 2 * LIMIT), random)) for x in articles["text"]

@@ -26,12 +26,13 @@ def attach(backbone=None, side="right", **options):
 
 
 @pytest.mark.parametrize("kind", ["Bert", "XLNet", "ConvBert"])
-def test_a_long_text_is_the_mean_of_its_windows(kind):
+def test_a_long_text_is_a_weighted_mean_of_its_windows(kind):
     backbone, parts = text_model(kind), ["tea egg rice", "goal win run", "cash tax"]
     windows = attach(backbone, prompt="sun ").embed(parts)
     model = attach(backbone, prompt="sun ", max_length=6, long_texts="chunk")
     found = model.embed([" ".join(parts), parts[2], " ".join(parts[:2])])
-    truth = torch.stack([windows.mean(0), windows[2], windows[:2].mean(0)])
+    weights = (windows - windows.mean(0)).square().sum(1)
+    truth = torch.stack([weights @ windows / weights.sum(), windows[2], windows[:2].mean(0)])
     torch.testing.assert_close(found, truth, atol=1e-5, rtol=0)
     ids = tokenizer()("sun " + " ".join(parts))["input_ids"]
     torch.testing.assert_close(model.embed([ids]), truth[:1], atol=1e-5, rtol=0)
