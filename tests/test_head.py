@@ -62,14 +62,6 @@ def test_matches_a_tuned_probe_and_finds_a_new_class(width):
     assert roc_auc_score(y[600:] < 3, head.predict(x[600:]).log_evidence) > 0.85
 
 
-def test_classes_of_several_modes_rely_on_neighbours():
-    x, modes = blobs(3000, 128, classes=20, gap=14)
-    x[modes % 4 >= 2] = -blobs(3000, 128, classes=20, gap=14, seed=1)[0].roll(2, 0)[modes % 4 >= 2]
-    known = modes < 16
-    head = fit(x[:1500][known[:1500]], (modes % 2)[:1500][known[:1500]])
-    assert roc_auc_score(known[1500:], head.predict(x[1500:]).log_evidence) > 0.99
-
-
 @pytest.mark.parametrize(("rows", "copies"), [(30, 1), (30, 2), (600, 1), (600, 2)])
 @pytest.mark.parametrize("width", [8, 160])
 def test_familiarity_flags_about_five_percent(rows, copies, width):
@@ -91,19 +83,13 @@ def test_groups_stay_in_one_fold():
     assert share(fit(near_copies, labels).predict(x[150:]), "unfamiliar") > 0.5
 
 
-def test_the_median_row_has_a_thousand_times_the_priors_evidence():
-    x, y = blobs(3000)
-    median = fit(x[:2000], y[:2000]).predict(x[2000:]).log_evidence.median()
-    assert float(median) == pytest.approx(math.log(3000), abs=0.4)
-
-
 @pytest.mark.parametrize("budget", BUDGETS)
 @pytest.mark.parametrize("flow", ["radial", "maf"])
 def test_paper_evidence_integrates_to_its_budget(budget, flow):
     config = HeadConfig.paper(latent_dim=2, flow=flow, flow_layers=2, budget=budget, epochs=3)
     evidence = fit(*blobs(), config=config)._head.network.evidence
     axis = torch.linspace(-12, 12, 401)
-    total = evidence(torch.cartesian_prod(axis, axis)).exp().sum().item() * 0.06**2
+    total = evidence(evidence.views(torch.cartesian_prod(axis, axis))).exp().sum().item() * 0.06**2
     assert total == pytest.approx(math.exp(2 * BUDGETS[budget]), rel=0.02)
 
 

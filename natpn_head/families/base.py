@@ -157,6 +157,25 @@ class Family(Part, ABC):
         """(..., *shape) sizes of the prediction errors."""
         return (values - targets).abs()
 
+    def opened(self, estimate: Tensor, log_evidence: Tensor, value: Tensor) -> Tensor:
+        """The mean, or the probability of `value`, on a scale where its noise is about even."""
+        return self.value(estimate, log_evidence)
+
+    def closed(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """An interval, back from that scale."""
+        return low, high
+
+    def open_gap(self, first: Tensor, second: Tensor) -> Tensor:
+        return first - second
+
+    def prior_doubt(self) -> Tensor:
+        """The deviation on that scale before any row is seen; by default an unknown angle's."""
+        return torch.tensor(math.pi / math.sqrt(3))
+
+    def unsettled(self, estimate: Tensor, log_evidence: Tensor) -> Tensor | float:
+        """A variance on that scale which fits on few rows share, so their gap does not show it."""
+        return 0.0
+
     def width(self, low: Tensor, high: Tensor) -> Tensor:
         return high - low
 
@@ -189,6 +208,20 @@ class ClassFamily(Family):
     @abstractmethod
     def confidence(self, probs: Tensor) -> Tensor:
         """(...) probability that the prediction is right."""
+
+    def opened(self, estimate: Tensor, log_evidence: Tensor, value: Tensor) -> Tensor:
+        return self.probs(estimate, log_evidence).clamp(max=1).sqrt().asin()
+
+    def closed(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        return low.clamp(min=0).sin().square(), high.clamp(max=math.pi / 2).sin().square()
+
+    def prior_doubt(self) -> Tensor:
+        return torch.tensor(0.5)
+
+    def unsettled(self, estimate: Tensor, log_evidence: Tensor) -> Tensor | float:
+        """A share of the chance of error, since more rows would settle some doubtful labels."""
+        probs = self.probs(estimate, log_evidence)
+        return 0.25 * (torch.minimum(probs, 1 - probs) if self.shape else 1 - probs.amax(-1))
 
     def label_scores(self, estimate: Tensor, log_evidence: Tensor) -> Tensor:
         """(..., C) nonconformity of each label; −∞ for those that every set must hold."""

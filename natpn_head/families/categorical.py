@@ -76,6 +76,9 @@ class CategoricalFamily(ClassFamily):
     def probs(self, estimate: Tensor, log_evidence: Tensor) -> Tensor:
         return self.logits(estimate, log_evidence).exp()
 
+    def opened(self, estimate: Tensor, log_evidence: Tensor, value: Tensor) -> Tensor:
+        return super().opened(estimate, log_evidence, value).gather(-1, value[..., None])[..., 0]
+
     def confidence(self, probs: Tensor) -> Tensor:
         return probs.amax(-1)
 
