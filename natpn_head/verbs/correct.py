@@ -14,6 +14,7 @@ from natpn_head.density.moments import Moments, group_means
 from natpn_head.fitting.collect import group_key
 from natpn_head.fitting.sample import Sample
 from natpn_head.labels import ClassLabels, as_rows
+from natpn_head.labels.names import Naming
 from natpn_head.state import FitState
 from natpn_head.verbs.fit import grown
 from natpn_head.verbs.scorers import OneScorer
@@ -36,7 +37,8 @@ def relabel(scorer: OneScorer, changes: Any) -> FitState:
     places = {str(x): place for place, x in enumerate(unpacked(sample.table.row_ids()))}
     if absent := [row_id for row_id in ids if str(row_id) not in places]:
         raise ValueError(_no_such("id", absent, sample))
-    rows = as_rows([label for _, label in pairs])
+    by_name = Naming(None, scorer.labels, learns=False)
+    rows = list(map(by_name.label, as_rows([label for _, label in pairs])))
     known = grown(scorer.labels, rows)
     sample = sample.with_more_classes(len(known.classes) - len(scorer.labels.classes))
     table, where = sample.table, (torch.tensor([places[str(row_id)] for row_id in ids]),)
@@ -52,11 +54,14 @@ def rename_labels(scorer: OneScorer, changes: Any) -> FitState:
     known, pairs = scorer.labels, _pairs(changes, "rename_labels", "{old: new}")
     if not isinstance(known, ClassLabels):
         raise ValueError("These targets have no classes to rename. To change some, use relabel.")
-    names = list(known.classes)
+    names, by_name = list(known.classes), Naming(None, known, learns=False)
     for old, new in pairs:
-        names[known.index_of(old)] = as_rows([new])[0]
+        names[known.index_of(by_name.label(old))] = as_rows([new])[0]
     ClassLabels().learn(names)  # raises at a missing name, or at mixed types
-    renamed = replace(known, classes=list(dict.fromkeys(names)))
+    if names == known.classes:
+        return scorer.state
+    # A data set's names for the old numbers would now point at other classes.
+    renamed = replace(known, classes=list(dict.fromkeys(names)), names=None)
     if len(renamed.classes) == len(names):  # nothing to fit, so the guarantees stay
         scorer.check_weights()
         return scorer.state.replace(labels=renamed)

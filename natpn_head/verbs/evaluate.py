@@ -46,7 +46,8 @@ def evaluate(scorer: Scorer, inputs: Any, labels: Any, unfamiliar: Any, run: Pas
 
 def _known_rows(scorer: Scorer, source: Source, labels: Any) -> Tensor:
     """A mask of the rows whose class the head has. The others get a stand-in for their label."""
-    known, rows = scorer.labels, source.find_labels(labels) if source.count() else None
+    known = scorer.labels
+    rows = source.find_labels(labels, known, learns=False) if source.count() else None
     if not rows:
         raise ValueError("evaluate needs at least one input, and a label for each.")
     is_known = [True] * len(rows)
