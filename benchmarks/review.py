@@ -201,7 +201,7 @@ def corrections(task: Task) -> Rows:
 
 
 PARTS = {
-    audit: "Flips|Flagged|AP|cleanlab's AP|Clean|Flipped|After dropping|Won back|By dropping just the flipped",
+    audit: "Flips|Flagged|AP|cleanlab's AP|Clean|Flipped|After dropping|Won back|Perfect audit",
     discover: "F1|HDBSCAN|k-means|Groups, for classes|Junk grouped",
     select: "Labels|`select`|Margin|Random|Fewer labels than random|Junk picks|Margin's junk picks",
     accuracy: "Error|Mean confidence's|Covered|Error of the share|Covered",

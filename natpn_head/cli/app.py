@@ -38,6 +38,7 @@ Backbone = Annotated[
 Encoding = Annotated[str | None, typer.Option(help="The table's encoding, if it is misjudged.")]
 Decimal = Annotated[str | None, typer.Option(help='The decimal mark of targets: "." or ",".')]
 BatchSize = Annotated[int, typer.Option(min=1, help="Inputs per pass of the backbone.")]
+Sheet = Annotated[Path, typer.Option(metavar="FILE", help="The .csv, .tsv or .jsonl to write.")]
 Device = Annotated[str, typer.Option(help='Where the model runs, such as "cuda".')]
 
 
@@ -99,7 +100,7 @@ def update(
     id_column: IdColumn = None,
     backbone: Backbone = None,
 ) -> None:
-    """Teach a head more rows or new classes, in place."""
+    """Teach a head more rows or new classes, or a table from review or audit, in place."""
     layout = Layout(
         text_column, label_column, encoding, decimal, pair_column, group_column, id_column
     )
@@ -141,10 +142,13 @@ def predict(
     pair_column: PairColumn = None,
     id_column: IdColumn = None,
     backbone: Backbone = None,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Add each decision's reason and nearest rows.")
+    ] = False,
 ) -> None:
     """Write one row per input; as JSON lines on standard output unless --out is given."""
     layout = Layout(text_column, None, encoding, None, pair_column, None, id_column)
-    _commands().predict(head, data, layout, out, batch_size, device, backbone)
+    _commands().predict(head, data, layout, out, batch_size, device, backbone, explain)
 
 
 @app.command()
@@ -178,3 +182,42 @@ def export(
 ) -> None:
     """Export backbone, head and thresholds as one ONNX graph."""
     _commands().export(head, out, backbone)
+
+
+@app.command()
+def review(
+    head: Head,
+    data: Data,
+    out: Sheet,
+    rows: Annotated[int, typer.Option(min=1, help="The most rows to write.")] = 200,
+    text_column: TextColumn = None,
+    encoding: Encoding = None,
+    batch_size: BatchSize = 32,
+    device: Device = "cpu",
+    pair_column: PairColumn = None,
+    id_column: IdColumn = None,
+    backbone: Backbone = None,
+) -> None:
+    """Write the rows of traffic that are worth labelling, for update to take back."""
+    from natpn_head.cli.review import review
+
+    layout = Layout(text_column, None, encoding, None, pair_column, None, id_column)
+    review(head, data, layout, out, rows, batch_size, device, backbone)
+
+
+@app.command()
+def audit(
+    head: Head,
+    out: Sheet,
+    data: Annotated[
+        Path | None, typer.Argument(metavar="[DATA]", help="The training data, to show its inputs.")
+    ] = None,
+    text_column: TextColumn = None,
+    encoding: Encoding = None,
+    pair_column: PairColumn = None,
+    backbone: Backbone = None,
+) -> None:
+    """Write the training rows that look wrong, for update to take back."""
+    from natpn_head.cli.review import audit
+
+    audit(head, data, Layout(text_column, None, encoding, None, pair_column), out, backbone)

@@ -14,10 +14,14 @@ from natpn_head.cli import output
 from natpn_head.cli.data import Data
 from natpn_head.cli.files import STANDARD_INPUT
 from natpn_head.cli.layout import Layout
+from natpn_head.cli.sheets import Sheet
 from natpn_head.data.images import UnreadableImageError, open_image
+from natpn_head.encoding.batches import Pass
+from natpn_head.verbs.review import explain_traffic, read_traffic
 
 RESULTS = ("value", "confidence", "familiarity", "decision")
 UNREADABLE = "unreadable"
+NEIGHBOURS = 3
 # Rows held at a time by `predict`: enough texts to sort by length, or a few batches of pictures.
 TEXT_CHUNK, IMAGE_CHUNK = 1024, 256
 
@@ -33,27 +37,38 @@ def fit(
     device: str,
 ) -> None:
     """`options` are those of `attach`."""
-    _check_paths(path, out, is_folder=True)
+    check_paths(path, out, is_folder=True)
     model = natpn.attach(name, **options).to(device)
-    data = _data(model, path, layout, "train")
+    data = data_for(model, path, layout, "train")
     inputs, labels = data.labelled(model.task, [], required=not options["keep_classifier"])
-    data.ids()  # checked before the slow work
-    model.fit(inputs, labels, groups=data.groups(), batch_size=batch_size, cache_dir=cache_dir)
+    model.fit(
+        inputs,
+        labels,
+        groups=data.groups(),
+        ids=data.ids(),
+        batch_size=batch_size,
+        cache_dir=cache_dir,
+    )
     model.save_pretrained(out)
-    _say(f"Fitted on {_counted(model, inputs)}, and saved in {out}.")
+    say(f"Fitted on {_counted(model, inputs)}, and saved in {out}.")
 
 
 def update(
     head: str, path: Path, layout: Layout, batch_size: int, device: str, backbone: str | None
 ) -> None:
-    model = _open(head, backbone, device, in_place=True)
-    data = _data(model, path, layout, "train")
+    model = open_head(head, backbone, device, in_place=True)
+    data = Sheet(path, layout, model)
+    if data.is_review or data.is_audit:
+        done = data.teach(model, batch_size)
+        model.save_pretrained(head)
+        say(f"Updated {head}: {done}.")
+        return
     inputs, labels = data.labelled(
         model.task, model.classes or [], required=not model._adapter.keep_classifier
     )
-    data.ids()  # checked before the slow work
-    model.update(inputs, labels, groups=data.groups(), batch_size=batch_size).save_pretrained(head)
-    _say(f"Updated {head} with {_counted(model, inputs)}.")
+    model.update(inputs, labels, groups=data.groups(), ids=data.ids(), batch_size=batch_size)
+    model.save_pretrained(head)
+    say(f"Updated {head} with {_counted(model, inputs)}.")
 
 
 def calibrate(
@@ -66,15 +81,15 @@ def calibrate(
     device: str,
     backbone: str | None,
 ) -> None:
-    model = _open(head, backbone, device, in_place=True)
-    data = _data(model, path, layout, "validation")
+    model = open_head(head, backbone, device, in_place=True)
+    data = data_for(model, path, layout, "validation")
     inputs, labels = data.labelled(model.task, model.classes or [], required=max_error is not None)
     model.calibrate(
         inputs, labels, false_alarm=false_alarm, max_error=max_error, batch_size=batch_size
     )
     model.save_pretrained(head)
     errors = "" if max_error is None else f", and {max_error:.1%} errors among accepted inputs"
-    _say(
+    say(
         f"Calibrated {head} on {len(inputs):,} rows: at most {false_alarm:.1%} false alarms{errors}."
     )
 
@@ -87,12 +102,14 @@ def predict(
     batch_size: int,
     device: str,
     backbone: str | None,
+    explains: bool,
 ) -> None:
     output.check_ending(out)
-    _check_paths(path, out)
-    model = _open(head, backbone, device)
-    data = _data(model, path, layout)
+    check_paths(path, out)
+    model = open_head(head, backbone, device)
+    data = data_for(model, path, layout)
     added = [*RESULTS, *["low_90", "high_90"] * (model.classes is None), *["error"] * data.images]
+    added += ["reason", "neighbours"] * explains
     # A first reading finds every column, and any fault, before a single row is written.
     own: dict[str, None] = {}
     total = 0
@@ -102,14 +119,16 @@ def predict(
         total += 1
     if not total:
         warn(f"{data.name} holds no inputs.")
-    renamed = {name: _free_name(name, added, own) for name in own}
+    renamed = {name: free_name(name, added, own) for name in own}
     rows = iter(data)
     with (
         output.row_writer(out, [*renamed.values(), *added]) as write,
         tqdm(total=total, desc="Predicting", unit=" inputs", delay=1) as bar,
     ):
         while chunk := list(itertools.islice(rows, IMAGE_CHUNK if data.images else TEXT_CHUNK)):
-            results = _results(model, [item for _, item in chunk], data.images, batch_size)
+            results = _results(
+                model, [item for _, item in chunk], data.images, batch_size, explains
+            )
             for (record, _), result in zip(chunk, results, strict=True):
                 cells = {renamed[name]: cell for name, cell in record.cells.items()}
                 write(cells | dict.fromkeys(RESULTS) | result)
@@ -126,13 +145,13 @@ def report(
     device: str,
     backbone: str | None,
 ) -> None:
-    _check_paths(path, out)
+    check_paths(path, out)
     require("matplotlib", "report")
-    model = _open(head, backbone, device)
-    inputs, labels = _data(model, path, layout, "test").labelled(
+    model = open_head(head, backbone, device)
+    inputs, labels = data_for(model, path, layout, "test").labelled(
         model.task, model.classes or [], required=True
     )
-    others = None if unfamiliar is None else _data(model, unfamiliar, layout).inputs()
+    others = None if unfamiliar is None else data_for(model, unfamiliar, layout).inputs()
     evaluation = model.evaluate(inputs, labels, others, batch_size=batch_size)
     evaluation.save_html(out)
     print(evaluation.verdict)
@@ -143,10 +162,12 @@ def export(head: str, out: Path, backbone: str | None) -> None:
     if not isinstance(model, natpn.NatPNModel | natpn.NatPNHead):
         raise ValueError(f"{head} is an ensemble; export its members one by one.")
     model.float().export_onnx(out)
-    _say(f"Exported to {out}; it agrees with PyTorch.")
+    say(f"Exported to {out}; it agrees with PyTorch.")
 
 
-def _results(model: Any, items: list[Any], images: bool, batch_size: int) -> list[dict[str, Any]]:
+def _results(
+    model: Any, items: list[Any], images: bool, batch_size: int, explains: bool
+) -> list[dict[str, Any]]:
     failures = {}
     for place, item in enumerate(items if images else []):
         try:
@@ -155,16 +176,25 @@ def _results(model: Any, items: list[Any], images: bool, batch_size: int) -> lis
             failures[place] = {"decision": UNREADABLE, "error": str(error)}
             warn(str(error))
     readable = [item for place, item in enumerate(items) if place not in failures]
-    prediction = model.predict(readable, batch_size=batch_size, progress=False)
+    if explains:  # in the same pass of the backbone
+        traffic = read_traffic(model._scorer(), readable, "--explain", Pass(batch_size, False))[1]
+        prediction = traffic.prediction
+    else:
+        prediction = model.predict(readable, batch_size=batch_size, progress=False)
     found = [{name: record.get(name) for name in RESULTS} for record in prediction.to_records()]
     if found and model.classes is None:
         for record, low, high in zip(found, *prediction.interval(0.9), strict=True):
             record |= {"low_90": low.tolist(), "high_90": high.tolist()}
+    if explains:
+        for record, why in zip(
+            found, explain_traffic(model._scorer(), traffic, NEIGHBOURS), strict=True
+        ):
+            record |= {"reason": why.reason, "neighbours": "; ".join(map(str, why.neighbours))}
     remaining = iter(found)
     return [failures.get(place) or next(remaining) for place in range(len(items))]
 
 
-def _open(head: str, backbone: str | None, device: str, in_place: bool = False) -> Any:
+def open_head(head: str, backbone: str | None, device: str, in_place: bool = False) -> Any:
     if in_place and not Path(head).is_dir():
         raise FileNotFoundError(f"There is no folder {head}. Give one that natpn fit wrote.")
     model = natpn.load(head, backbone)
@@ -173,11 +203,11 @@ def _open(head: str, backbone: str | None, device: str, in_place: bool = False) 
     return model.to(device)
 
 
-def _data(model: Any, path: Path, layout: Layout, split: str | None = None) -> Data:
+def data_for(model: Any, path: Path, layout: Layout, split: str | None = None) -> Data:
     return Data(path, layout, model._adapter.takes_images(), split)
 
 
-def _check_paths(data: Path, out: Path | None, is_folder: bool = False) -> None:
+def check_paths(data: Path, out: Path | None, is_folder: bool = False) -> None:
     """Before any slow work."""
     if data != STANDARD_INPUT and not data.exists():
         raise FileNotFoundError(f"{data} does not exist.")
@@ -192,7 +222,7 @@ def _check_paths(data: Path, out: Path | None, is_folder: bool = False) -> None:
         raise PermissionError(f"Cannot write {out}: {nearest} is not a writable folder.")
 
 
-def _free_name(name: str, added: list[str], own: dict[str, None]) -> str:
+def free_name(name: str, added: list[str], own: dict[str, None]) -> str:
     """An input's column keeps its cells, under another name, where we add one of the same name."""
     free = name
     while free in added or (free != name and free in own):
@@ -206,5 +236,5 @@ def _counted(model: Any, inputs: list[Any]) -> str:
     )
 
 
-def _say(message: str) -> None:
+def say(message: str) -> None:
     print(message, file=sys.stderr)

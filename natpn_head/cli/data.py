@@ -41,6 +41,9 @@ class Data:
     def inputs(self) -> list[Any]:
         return self._read()[1]
 
+    def is_input(self, column: str) -> bool:
+        return folded(column) == folded(self._input)
+
     def ids(self) -> list[Any] | None:
         """One for each of `inputs`, as typed; None without --id-column."""
         if self._layout.id_column is None:
@@ -49,26 +52,27 @@ class Data:
 
     def id_of(self, record: Record) -> Any:
         column = self._layout.id_column
-        return None if column is None else _key(record, column, "--id-column")
+        return None if column is None else key_of(record, column, "--id-column")
 
     def groups(self) -> list[str] | None:
         """One for each of `inputs`; None without --group-column."""
         if (column := self._layout.group_column) is None:
             return None
         return [
-            str(_key(record, column, "--group-column")) for record in self._kept or self._read()[0]
+            str(key_of(record, column, "--group-column"))
+            for record in self._kept or self._read()[0]
         ]
 
     def labelled(self, task: str, known: list[Any], required: bool) -> tuple[list[Any], Any]:
         """All inputs, checked, and their labels, or None if there are none."""
         records, inputs = self._read()
-        cells = [(record.place, _cell(record, self._label)) for record in records]
-        has_column = any(value is not None for _, value in cells)
-        if not has_column and not required and self._layout.label_column is None:
+        cells = [(record.place, cell_of(record, self._label)) for record in records]
+        is_filled = any(value is not None for _, value in cells)
+        if not is_filled and not required and self._layout.label_column is None:
             return inputs, None
-        if not has_column and self._records.is_folder:
+        if not is_filled and self._records.is_folder:
             raise ValueError(f"{self.name} needs one sub-folder of images per class.")
-        if not has_column and not _has(records[0], self._label):
+        if not is_filled and not has_column(records[0], self._label):
             raise _no_column(records[0], self._label, "--label-column")
         if not required and all(is_blank(value) for _, value in cells):
             return inputs, None
@@ -112,7 +116,7 @@ class Data:
         pair = (
             _required_cell(record, column, "--pair-column")
             if column
-            else _cell(record, PAIR_COLUMN)
+            else cell_of(record, PAIR_COLUMN)
         )
         text = _text(record, value)
         return text if is_blank(pair) else {"text": text, PAIR_COLUMN: _text(record, pair)}
@@ -132,24 +136,24 @@ def _text(record: Record, value: Any) -> str:
     return unicodedata.normalize("NFC", text).replace("\xa0", " ")
 
 
-def _key(record: Record, column: str, flag: str) -> str | int:
+def key_of(record: Record, column: str, flag: str) -> str | int:
     value = _required_cell(record, column, flag)
     if is_blank(value):
         raise ValueError(f"{record.place} has no {column}. Fill it in, or leave out {flag}.")
     return value if isinstance(value, int) else str(value).strip()
 
 
-def _has(record: Record, column: str) -> bool:
+def has_column(record: Record, column: str) -> bool:
     return folded(column) in map(folded, record.cells)
 
 
 def _required_cell(record: Record, column: str, flag: str) -> Any:
-    if not _has(record, column):
+    if not has_column(record, column):
         raise _no_column(record, column, flag)
-    return _cell(record, column)
+    return cell_of(record, column)
 
 
-def _cell(record: Record, column: str) -> Any:
+def cell_of(record: Record, column: str) -> Any:
     names = [name for name in record.cells if folded(name) == folded(column)]
     if len(names) > 1:
         raise ValueError(f"{record.place} has {len(names)} columns named {column!r}. Rename one.")

@@ -7,7 +7,7 @@ from typing import Any
 
 from natpn_head.basics.notices import warn
 from natpn_head.cli import output
-from natpn_head.cli.commands import check_paths, data_for, free_name, open_head, say
+from natpn_head.cli.commands import NEIGHBOURS, check_paths, data_for, free_name, open_head, say
 from natpn_head.cli.data import Data
 from natpn_head.cli.layout import Layout, Record, folded, is_blank
 from natpn_head.data.images import UnreadableImageError, open_image
@@ -16,7 +16,6 @@ from natpn_head.review.selection import worth_a_look
 from natpn_head.verbs.audit import positions_of_rows
 from natpn_head.verbs.review import discover_in, explain_traffic, read_traffic, rows_to_compare
 
-NEIGHBOURS = 3
 REVIEWED = ["value", "decision", "group", "keywords", "reason", "neighbours"]
 AUDITED = ["problem", "score", "old_label", "suggestion"]
 

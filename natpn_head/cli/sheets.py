@@ -5,12 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from natpn_head.cli.data import Data, cell_of, has_column, key_of
+from natpn_head.cli.folders import IMAGE_COLUMN
 from natpn_head.cli.label_cells import parse_labels
 from natpn_head.cli.layout import Layout, Record, folded, is_blank
 from natpn_head.cli.output import FORMULA
 
 # The columns by which `natpn update` knows each table.
-REVIEW_COLUMNS, AUDIT_COLUMNS = ("reason", "neighbours"), ("id", "problem", "suggestion")
+REVIEW_COLUMNS, AUDIT_COLUMNS = (
+    ("keywords", "reason", "neighbours"),
+    ("id", "problem", "old_label", "suggestion"),
+)
 # What the label column may hold beside labels. A class of the same name goes first.
 JUNK, DROP = "junk", "drop"
 
@@ -26,11 +30,34 @@ class Sheet(Data):
             first is not None and all(has_column(first, name) for name in names)
             for names in (REVIEW_COLUMNS, AUDIT_COLUMNS)
         )
+        # The table that was written for a folder keeps the folder's name for the column.
+        if first and self.images and not layout.text_column and not has_column(first, self._input):
+            self._input = IMAGE_COLUMN if self.is_review or self.is_audit else self._input
 
     def __iter__(self) -> Iterator[tuple[Record, Any]]:
         if not self.is_review:
             return super().__iter__()
         return ((record, self._input_of(record)) for record in self.marked(None))
+
+    def teach(self, model: Any, batch_size: int) -> str:
+        """Applies one of our tables to the model, and says what that did."""
+        if self._layout.label_column is not None and folded(self._label) != "label":
+            raise ValueError(f"{self.name} is filled in under label; leave out --label-column.")
+        labelled, junk, dropped = (len(self.marked(mark)) for mark in (None, JUNK, DROP))
+        if not labelled + junk + dropped * self.is_audit:
+            raise ValueError(f"No label is filled in in {self.name}. Type some, and save it.")
+        known, strays = model.classes or [], self.strays() or None
+        if self.is_audit:
+            model.relabel(self.corrections(model.task, known)).forget(self.dropped_ids())
+        if self.is_review and labelled:
+            inputs, labels = self.labelled(model.task, known, required=True)
+            options = {"groups": self.groups(), "ids": self.ids(), "batch_size": batch_size}
+            model.update(inputs, labels, unfamiliar=strays, **options)
+        elif strays:
+            model.update([], [], unfamiliar=strays, batch_size=batch_size)
+        return (
+            f"{labelled:,} labels, {junk:,} rows of junk" + f", {dropped:,} dropped" * self.is_audit
+        )
 
     def marked(self, mark: str | None) -> list[Record]:
         """The rows marked as `JUNK` or `DROP`; or with None, those that were given a label."""
