@@ -13,6 +13,8 @@ import torch
 from features import rows_of
 from tasks import HIDDEN, Split, read
 
+from natpn_head import Reading
+
 MAX_FAMILIAR, MAX_NEAR, MAX_FAR = 500, 400, 200
 CLASSES, NO_CLASSES, KEPT = "classes", "no classes", "kept"
 # The known classes are dealt into three labels, each of which then has several modes.
@@ -46,10 +48,14 @@ class TrainingTask:
     per_class: int
     kind: str = CLASSES
     seed: int = 0
+    # Makes a narrow table of that many principal components.
+    columns: int | None = None
 
     def __str__(self) -> str:
         sizes = f"{self.known or 'all'} x {self.per_class}"
-        return f"{self.backbone}, {self.corpus}, {sizes}, {self.kind}, {self.seed}"
+        return (
+            f"{self.backbone}, {self.corpus}, {sizes}, {self.kind}, {self.seed}{self.columns or ''}"
+        )
 
 
 def training_tasks() -> list[TrainingTask]:
@@ -88,6 +94,18 @@ def training_tasks() -> list[TrainingTask]:
             for c in ("digits", "sensorless_drive")
             for s in tables
         ),
+        *(
+            TrainingTask(*source, known, rows, kind, columns=columns)
+            for source in (("raw", "digits"), ("minilm", "clinc150"), ("dinov2", "eurosat"))
+            for known, rows, columns in (
+                (3, 60, 2),
+                (5, 20, 3),
+                (4, 80, 5),
+                (7, 50, 8),
+                (6, 30, 16),
+            )
+            for kind in (CLASSES, NO_CLASSES)
+        ),
         *(TrainingTask("raw", "digits", *s, seed=i) for s in tables[1:] for i in range(2)),
     ]
 
@@ -96,6 +114,9 @@ def load_training_split(data: Path, task: TrainingTask) -> Split:
     random = np.random.default_rng(zlib.crc32(str(task).encode()))
     x = read(data, task.backbone, task.corpus, task.kind == KEPT)
     rows, labels = _training_rows(data, task.backbone, task.corpus)
+    if task.columns:
+        centred = x.latent - x.latent[rows].mean(0)
+        x = Reading(latent=centred @ torch.linalg.svd(centred[rows], False).Vh[: task.columns].T)
     known = np.sort(random.permutation(np.unique(labels[rows]))[: task.known])
     train, spare = [], []
     for label in known:
@@ -108,13 +129,24 @@ def load_training_split(data: Path, task: TrainingTask) -> Split:
     if task.known:
         hidden = rows[~np.isin(labels[rows], known)]
         unfamiliar[HIDDEN] = x.take(random.permutation(hidden)[:MAX_NEAR])
-    for name in FAR.get(task.corpus, ()):
+    is_table = task.backbone == "raw" or task.columns
+    if is_table:
+        unfamiliar |= _spoilt(x.latent[spare][:MAX_FAR], random)
+    for name in () if is_table else FAR.get(task.corpus, ()):
         others = random.permutation(_training_rows(data, task.backbone, name)[0])[:MAX_FAR]
         unfamiliar[name] = read(data, task.backbone, name, task.kind == KEPT).take(others)
     y, spare_y = (torch.tensor(np.searchsorted(known, labels[part])) for part in (train, spare))
     if task.kind == MERGED:
         y, spare_y = y % 3, spare_y % 3
     return Split(x.take(train), y, x.take(spare), spare_y, unfamiliar)
+
+
+def _spoilt(rows: torch.Tensor, random: np.random.Generator) -> dict[str, Reading]:
+    """A table's far strays: each column from another row, or one cell off by four deviations."""
+    mixed = torch.tensor(random.permuted(rows.numpy(), axis=0))
+    cells = torch.eye(rows.shape[1])[random.integers(rows.shape[1], size=len(rows))]
+    moved = rows + cells * rows.std(0) * torch.tensor(random.choice([-4, 4], (len(rows), 1)))
+    return {"mixed columns": Reading(latent=mixed), "one cell": Reading(latent=moved)}
 
 
 def _training_rows(data: Path, backbone: str, corpus: str) -> tuple[np.ndarray, np.ndarray]:

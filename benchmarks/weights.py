@@ -41,7 +41,7 @@ def term_scores(task: TrainingTask, split: Split) -> Scored:
         if term.share
     }
     classes = 0 if evidence.bank.votes is None else evidence.bank.votes.shape[1]
-    return terms, blend_of(classes, evidence.bank.is_embedding)
+    return terms, blend_of(classes, evidence.bank.is_embedding, queries.latent.shape[1])
 
 
 @dataclass(frozen=True)

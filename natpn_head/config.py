@@ -20,7 +20,7 @@ class HeadConfig(Settings):
         seed: Fixes the folds and all training.
         recipe: "default", or "paper" for the authors' gradient training.
         flow: "radial" or "maf", the kind of learned layer in the latent's density.
-        flow_layers: How many such layers. None lets held-out likelihood decide.
+        flow_layers: How many such layers. The default recipe fits that density only on request.
         latent_dim: The width that the latent's density sees. None is all of it.
         budget: The paper's certainty budget, "exp-half", "exp" or "normal"; or "calibrated".
         entropy_weight: The weight of the posterior's entropy in the Bayesian loss.

@@ -104,7 +104,9 @@ def cross_fit(sample: Sample, folds: Folds, context: Context) -> CrossFit:
     ]
     scores = torch.cat(parts)[order]
     if is_calibrated:
-        shares = shares_of(0 if votes is None else sample.classes, sample.is_embedding())
+        shares = shares_of(
+            0 if votes is None else sample.classes, sample.is_embedding(), table.latent.shape[1]
+        )
         evidence, scores = weighed(evidence, scores, shares, int(sample.totals().sum()))
         if sample.strays is not None:
             _weigh_strays(evidence, scores, sample.strays)
@@ -130,13 +132,9 @@ def _typical(votes: Tensor, classes: Tensor) -> Tensor:
 
 
 def _latent_map(sample: Sample, rows: Tensor, by_class: bool, context: Context) -> LatentMap | None:
-    """A density over an embedding adds nothing to the bank, so it is fitted only on request."""
+    """A density over the latent adds nothing to the bank, so it is fitted only on request."""
     settings, unit = context.settings, sample.is_embedding()
-    if (
-        unit
-        and settings.budget == "calibrated"
-        and not (settings.flow_layers or settings.latent_dim)
-    ):
+    if settings.budget == "calibrated" and not (settings.flow_layers or settings.latent_dim):
         return None
     latent = sample.table.latent[rows]
     points = directions(latent) if unit else latent

@@ -2,40 +2,38 @@
 
 import math
 
+TERM_NAMES = ("closeness", "alarm", "cosine", "vote", "subspace", "logits")
 SHARES = {
-    "few classes": {"closeness": 0.32, "alarm": 0.42, "cosine": 0.0, "vote": 0.23, "subspace": 0.0},
-    "many classes": {
-        "closeness": 0.0,
-        "alarm": 0.24,
-        "cosine": 0.15,
-        "vote": 0.35,
-        "subspace": 0.23,
-    },
-    "no classes": {"closeness": 0.36, "alarm": 0.41, "cosine": 0.14, "logits": 0.09},
-    "table": {
-        "latent": 0.2,
-        "closeness": 0.44,
-        "alarm": 0.0,
-        "cosine": 0.4,
-        "vote": 0.16,
-        "subspace": 0.4,
-    },
-    "table, no classes": {"latent": 0.3, "closeness": 0.7, "alarm": 0.0, "cosine": 0.0},
+    "few classes": (0.31, 0.37, 0.03, 0.29, 0.00, 0.00),
+    "many classes": (0.00, 0.10, 0.15, 0.19, 0.20, 0.00),
+    "no classes": (0.22, 0.25, 0.09, 0.00, 0.00, 0.43),
+    "narrow table": (0.35, 0.28, 0.05, 0.12, 0.20, 0.00),
+    "wide table": (0.27, 0.00, 0.31, 0.12, 0.00, 0.00),
+    "narrow table, no classes": (0.51, 0.49, 0.00, 0.00, 0.00, 0.00),
+    "wide table, no classes": (0.30, 0.00, 0.25, 0.00, 0.00, 0.00),
 }
-MANY_FROM = 50
+MANY_FROM, NARROW_TO, WIDE_FROM = 50, 4, 48
 
 
-def blend_of(classes: int, is_embedding: bool) -> dict[str, float]:
+def blend_of(classes: int, is_embedding: bool, width: int) -> dict[str, float]:
     """How much of each set of `SHARES` applies. `classes` is 0 where there are no votes."""
     if not is_embedding:
-        return {"table" if classes else "table, no classes": 1.0}
+        wide, kind = _between(width, NARROW_TO, WIDE_FROM), "" if classes else ", no classes"
+        return {f"narrow table{kind}": 1 - wide, f"wide table{kind}": wide}
     if not classes:
         return {"no classes": 1.0}
-    many = min(math.log(classes / 2, MANY_FROM / 2), 1.0)
+    many = _between(classes, 2, MANY_FROM)
     return {"few classes": 1 - many, "many classes": many}
 
 
-def shares_of(classes: int, is_embedding: bool) -> dict[str, float]:
-    blend = blend_of(classes, is_embedding).items()
-    names = SHARES[next(iter(blend))[0]]
-    return {name: sum(part * SHARES[kind][name] for kind, part in blend) for name in names}
+def shares_of(classes: int, is_embedding: bool, width: int) -> dict[str, float]:
+    blend = blend_of(classes, is_embedding, width).items()
+    return {
+        name: sum(part * SHARES[kind][i] for kind, part in blend)
+        for i, name in enumerate(TERM_NAMES)
+    }
+
+
+def _between(value: float, low: float, high: float) -> float:
+    """From 0 to 1, on a log scale."""
+    return min(max(math.log(value / low, high / low), 0.0), 1.0)
