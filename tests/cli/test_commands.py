@@ -81,7 +81,7 @@ def test_from_a_table_to_a_report_and_a_graph(home, tmp_path, capsys):
 
 def test_csv_output_holds_no_formulas_and_loses_no_column(home, tmp_path):
     (tmp_path / "in.jsonl").write_text(
-        '{"text": "=1+1", "value": "-5"}\n{"text": "tea", "@x": " +cmd"}\n'
+        '{"text": "=1+1", "value": "-5"}\n{"text": "tea egg rice soup salt", "@x": " +cmd"}\n'
     )
     assert run("predict", home / "head", tmp_path / "in.jsonl", "--out", tmp_path / "out.csv") == 0
     first, second = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
