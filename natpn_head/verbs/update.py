@@ -12,6 +12,7 @@ from natpn_head.fitting.fit import fit_head
 from natpn_head.fitting.sample import Sample
 from natpn_head.fitting.strays import with_strays
 from natpn_head.labels import ClassLabels, Labels, as_rows
+from natpn_head.labels.names import Naming
 from natpn_head.state import FitState
 from natpn_head.verbs.fit import grown, job_of, labels_to_learn, pinning, state_of, stray_source
 from natpn_head.verbs.scorers import OneScorer
@@ -24,8 +25,8 @@ def update(
     known, context = scorer.labels, scorer.context()
     strays = stray_source(encoder, context, known, unfamiliar, scorer.state.columns)
     if source.count() or strays is None:
-        rows = labels_to_learn(source, labels, encoder.keeps_classifier)
-        known = grown(known, rows)
+        rows = labels_to_learn(source, labels, known, encoder.keeps_classifier)
+        known = grown(replace(known, names=source.label_names), rows)
         job = job_of(encoder, context, source, known, rows is not None, groups, run)
         sample = sample.with_more_classes(len(known.classes) - len(scorer.labels.classes))
         sample = collect(job, encoder.batches(source, job.run), sample)
@@ -39,7 +40,8 @@ def remove_labels(scorer: OneScorer, labels: Any) -> FitState:
             "Only classes that the head learnt can be removed, not real targets or those of "
             "a kept classifier. Attach without keep_classifier, and fit the classes you want."
         )
-    removed = set(map(known.index_of, as_rows(list(labels) if isinstance(labels, set) else labels)))
+    given = as_rows(list(labels) if isinstance(labels, set) else labels)
+    removed = set(map(known.index_of, map(Naming(None, known, learns=False).label, given)))
     kept = [index for index in range(len(known.classes)) if index not in removed]
     known.only(kept).check_fittable()
     sample = remembered(scorer, "remove_labels").keeping(torch.tensor(kept))
