@@ -20,7 +20,7 @@ train, test = (pd.read_csv(Path(sys.argv[1]) / f"{name}.csv") for name in ("trai
 train = train.sample(frac=1, random_state=0)
 intents = train["label"].drop_duplicates().sort_values()
 taught = intents.sample(round(len(intents) * 50 / 77), random_state=0)
-past, traffic = train[: len(train) // 2], train[len(train) // 2 :]
+past, traffic = train[: len(train) // 2], train[len(train) // 2 :][:3000]
 past = past[past["label"].isin(taught)]
 
 model = natpn.attach("sentence-transformers/all-MiniLM-L6-v2").fit(past["text"], past["label"])

@@ -4,19 +4,15 @@ import os
 from typing import Any, Self
 
 import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import nn
 
 from natpn_head.attaching import attach
-from natpn_head.basics.notices import require
 from natpn_head.config import HeadConfig
 from natpn_head.head import NatPNHead
 from natpn_head.prediction import Prediction
-
-require("sklearn", "sklearn")
-
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402
-from sklearn.utils.multiclass import check_classification_targets  # noqa: E402
-from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
 
 __all__ = ["NatPNClassifier", "NatPNRegressor"]
 

@@ -22,7 +22,7 @@ class Data:
 
     def __init__(self, path: Path, layout: Layout, images: bool, split: str | None = None) -> None:
         self._layout, self.images = layout, images
-        self._input = layout.text_column or ("image" if images else "text")
+        self._input = self.input_column = layout.input_column(images)
         self._label = layout.label_column or "label"
         self._records = Records(path, [self._input, self._label], layout.encoding, split)
         self.name = self._records.name

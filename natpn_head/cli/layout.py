@@ -18,6 +18,9 @@ class Layout:
         if self.decimal not in (None, ".", ","):
             raise ValueError(f'--decimal {self.decimal} is not valid; use "." or ",".')
 
+    def input_column(self, images: bool) -> str:
+        return self.text_column or ("image" if images else "text")
+
 
 @dataclass(frozen=True)
 class Record:

@@ -50,7 +50,7 @@ def review(
         if group is not None:
             cells |= {"group": group.group, "keywords": ", ".join(group.keywords)}
         table.append((_own_cells(data, records[row], inputs[row], out), cells))
-    _write(out, [], records[0], table, [*REVIEWED, "label"])
+    _write(out, [], data.input_column, table, [*REVIEWED, "label"])
     print(found if found else "There are no new groups.")
     say(
         f"Wrote {len(table):,} of {len(inputs):,} rows to {out}. In its label column, type a class "
@@ -63,7 +63,6 @@ def audit(head: str, path: Path | None, layout: Layout, out: Path, backbone: str
     check_paths(path or Path(), out)
     model = open_head(head, backbone, "cpu")
     own: dict[Any, dict[str, Any]] = {}
-    records: list[Record] = []
     if path is not None:
         data = data_for(model, path, layout, "train")
         records, inputs = _usable(data)
@@ -76,7 +75,9 @@ def audit(head: str, path: Path | None, layout: Layout, out: Path, backbone: str
         if row.problem:
             values = (row.id, row.problem, round(row.score, 3), row.label, row.suggestion)
             table.append((own.get(row.id, {}), dict(zip(["id", *AUDITED], values, strict=True))))
-    _write(out, ["id"], records[0] if records else Record("", {}), table, [*AUDITED, "label"])
+    _write(
+        out, ["id"], layout.input_column(model._adapter.takes_images()), table, [*AUDITED, "label"]
+    )
     print(found)
     say(
         f'Wrote {len(table):,} rows to {out}. In its label column, type a class, "junk" or "drop", '
@@ -119,18 +120,19 @@ def _own_cells(data: Data, record: Record, item: Any, out: Path) -> dict[str, An
             "them as files, and give their folder."
         )
     place = os.path.relpath(Path(item).resolve(), out.resolve().parent)
-    return {name: place if data.is_input(name) else cell for name, cell in record.cells.items()}
+    others = {name: cell for name, cell in record.cells.items() if not data.is_input(name)}
+    return {data.input_column: place} | others
 
 
 def _write(
     out: Path,
     before: list[str],
-    first: Record,
+    input_column: str,
     table: list[tuple[dict[str, Any], dict[str, Any]]],
     after: list[str],
 ) -> None:
     """The data's own columns go between ours."""
-    own = dict.fromkeys([*first.cells, *(name for cells, _ in table for name in cells)])
+    own = dict.fromkeys(name for cells, _ in table for name in cells) or {input_column: None}
     # Columns are read in any letter case, and those of the other table would mislead `update`.
     taken = {*before, *after, "neighbours", "suggestion"}
     clashing = [name for name in own if folded(name) in taken]

@@ -5,16 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from natpn_head.cli.data import Data, cell_of, has_column, key_of
-from natpn_head.cli.folders import IMAGE_COLUMN
 from natpn_head.cli.label_cells import parse_labels
 from natpn_head.cli.layout import Layout, Record, folded, is_blank
 from natpn_head.cli.output import FORMULA
 
 # The columns by which `natpn update` knows each table.
-REVIEW_COLUMNS, AUDIT_COLUMNS = (
-    ("keywords", "reason", "neighbours"),
-    ("id", "problem", "old_label", "suggestion"),
-)
+REVIEW_COLUMNS = ("keywords", "reason", "neighbours")
+AUDIT_COLUMNS = ("id", "problem", "old_label", "suggestion")
 # What the label column may hold beside labels. A class of the same name goes first.
 JUNK, DROP = "junk", "drop"
 
@@ -30,9 +27,6 @@ class Sheet(Data):
             first is not None and all(has_column(first, name) for name in names)
             for names in (REVIEW_COLUMNS, AUDIT_COLUMNS)
         )
-        # The table that was written for a folder keeps the folder's name for the column.
-        if first and self.images and not layout.text_column and not has_column(first, self._input):
-            self._input = IMAGE_COLUMN if self.is_review or self.is_audit else self._input
 
     def __iter__(self) -> Iterator[tuple[Record, Any]]:
         if not self.is_review:

@@ -61,7 +61,7 @@ def isolation(sample: Sample, latent: Tensor, keys: Tensor) -> Tensor:
     # In a table's few dimensions the gaps have a long tail, which a log takes away.
     gaps = gaps if sample.is_embedding() else (gaps + gaps.median() + 1e-9).log()
     middle, high = gaps[some].quantile(torch.tensor([0.5, 0.69]))
-    return (gaps - middle) / (2 * (high - middle)).clamp(min=0.01)
+    return torch.div(gaps - middle, (2 * (high - middle)).clamp(min=0.01))
 
 
 def _unwhitened(sample: Sample, latent: Tensor) -> Tensor:

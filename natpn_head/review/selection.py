@@ -46,7 +46,7 @@ def worth_a_look(traffic: Traffic, sample: Sample, found: Discovery, most: int) 
     """For a person to read, group by group: central examples, the picks, and some of the junk."""
     p, groups = traffic.prediction, torch.tensor(found.groups)
     is_open = ~_is_had(traffic, sample) & _is_first(traffic) & traffic.readable
-    is_sure = torch.from_numpy(p.decision == "accept") & (groups < 0)
+    is_sure = torch.tensor([decision == "accept" for decision in p.decision]) & (groups < 0)
     if p.confidence is not None:
         is_sure &= p.confidence > SURE
     central = [row for rank in range(CENTRAL) for x in found for row in x.examples[rank : rank + 1]]

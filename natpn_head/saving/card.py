@@ -34,8 +34,8 @@ def model_card(saved: schema.Saved, family: str, guarantees: dict[str, float | N
         ),
         "```python\nimport natpn_head as natpn\n\nmodel = natpn.load(path)\n"
         "print(model.predict(inputs))\n```",
-        "The `memory-*.safetensors` file holds latents and labels of training rows, from which the "
-        "rows can be partly recovered. Only `update`, `remove_labels` and `evaluate` need it, so "
+        "The `memory-*.safetensors` file holds latents, labels and ids of training rows, from which the "
+        "rows can be partly recovered. Only the verbs that refit, evaluate or review need it, so "
         "it may be deleted before sharing. The head's bank holds such latents too.",
     ]
     if classes := first.head.labels.classes:
