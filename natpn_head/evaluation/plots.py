@@ -125,7 +125,8 @@ def _map(axes: Any, details: Details) -> tuple[str, str]:
     axes.scatter(*places[~is_known].T, 9, "black", marker="x", linewidths=0.5)
     box = {"boxstyle": "circle,pad=0.2", "facecolor": "white", "alpha": 0.85, "linewidth": 0.5}
     for group in np.unique(latents.groups[latents.groups >= 0]):
-        centre = np.median(places[latents.groups == group], 0)
+        members = places[latents.groups == group]
+        centre = members[np.abs(members - np.median(members, 0)).sum(1).argmin()]
         axes.text(*centre, str(group), ha="center", va="center", fontsize=7, bbox=box)
     axes.set_axis_off()
     return (

@@ -15,7 +15,7 @@ from natpn_head.fitting.decoder import Design, fit_decoders
 from natpn_head.fitting.folds import FOLDS, Folds, bundles_of, keep_every_class, make_folds
 from natpn_head.fitting.sample import Sample
 from natpn_head.labels import Label, Labels
-from natpn_head.review.junk import STRAY_DEVIATIONS, isolation
+from natpn_head.review.junk import NEIGHBOURS, STRAY_DEVIATIONS, isolation
 from natpn_head.review.label_noise import true_label_chances
 from natpn_head.review.results import Audit, Finding
 from natpn_head.review.space import Space, nearest
@@ -43,6 +43,8 @@ def audit_of(sample: Sample, labels: Labels, family: Family, context: Context) -
         wrong, suggested = _of_others(table.targets, family, family.link(outputs), labels)
     wrong = wrong * is_judged
     stray = _rising(isolation(sample, table.latent, table.keys), STRAY_DEVIATIONS)
+    # A small class has few neighbours to offer, and that is no fault of its rows.
+    stray = stray * (sample.strata.bincount()[sample.strata] > NEIGHBOURS)
     # The decoder may be sure of anything about a stray, so that problem goes first.
     problems = torch.where(stray > 0.5, 2, (wrong > 0.5).long())
     scores = torch.maximum(wrong, torch.where(stray > 0.5, stray, 0.0))

@@ -83,6 +83,12 @@ def test_audit_finds_flips_strays_and_conflicting_copies(width, gap):
     assert not found.overlaps
 
 
+def test_the_rows_of_a_small_class_are_not_strays():
+    x, y = blobs(120, gap=9)
+    found = fitted(torch.cat([x, x[:9:3] + 30]), [*y.tolist(), 3, 3, 3]).audit()
+    assert not [row for row in found if row.id >= 120 and row.problem]
+
+
 def test_audit_judges_every_row_of_a_large_head_and_names_overlaps():
     x, y = blobs(3000, gap=9)
     y = torch.where((y == 0) & (torch.arange(3000) % 2 == 0), 3, y)
