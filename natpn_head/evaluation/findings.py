@@ -64,7 +64,8 @@ def findings_of(
     if sample is not None:
         groups, gaps = new_groups(traffic, sample)
         largest = described(groups, gaps, display)[:GROUPS]
-        found.groups = [(group, display(group.examples[:EXAMPLES])) for group in largest]
+        examples = _shown([group.examples for group in largest], display)
+        found.groups = list(zip(largest, examples, strict=True))
         rows = traffic.readable.nonzero()[:, 0]
         rows = rows[at_most(len(rows), MAPPED_ROWS)]
         points = Space.of(sample).points(traffic.latent[rows])
@@ -78,13 +79,21 @@ def _confusions(traffic: Traffic, classes: Tensor, display: Display) -> list[Con
     wrong = defaultdict(list)
     for row in ((classes != predicted) & (classes != UNFAMILIAR)).nonzero()[:, 0].tolist():
         wrong[int(classes[row]), int(predicted[row])].append(row)
+    worst = sorted(wrong.items(), key=lambda pair: -len(pair[1]))[:PAIRS]
+    examples = _shown([rows for _, rows in worst], display)
     return [
         Confusion(
             names[truth],
             names[taken_for],
             len(rows),
             len(rows) / int((classes == truth).sum()),
-            display(rows[:EXAMPLES]),
+            shown,
         )
-        for (truth, taken_for), rows in sorted(wrong.items(), key=lambda x: -len(x[1]))[:PAIRS]
+        for ((truth, taken_for), rows), shown in zip(worst, examples, strict=True)
     ]
+
+
+def _shown(lists: list[list[int]], display: Display) -> list[list[Any]]:
+    """The first inputs of each list, in one call, since a stream is read anew for each."""
+    inputs = iter(display([row for rows in lists for row in rows[:EXAMPLES]]))
+    return [[next(inputs) for _ in rows[:EXAMPLES]] for rows in lists]

@@ -30,7 +30,7 @@ def evaluate(scorer: Scorer, inputs: Any, labels: Any, unfamiliar: Any, run: Pas
         source.make_indexable()
     is_known = _known_rows(scorer, source, labels)
     sources = [source] if unfamiliar is None else [source, scorer.source(unfamiliar)]
-    parts = [scorer.score(each, run, each is source, latents=True) for each in sources]
+    parts = [scorer.score(each, run, each is source, latents=True, layers=True) for each in sources]
     if not len(parts[-1]):
         raise ValueError("unfamiliar is empty. Pass some inputs, or leave it out.")
     scores = parts[0].take(is_known)

@@ -54,7 +54,7 @@ def read_traffic(scorer: Scorer, inputs: Any, verb: str, run: Pass) -> tuple[Sou
             "shuffle=False, or pass its data set."
         )
     scores = scorer.score(source, replace(run, keyed=True), latents=True)
-    return source, Traffic(scorer.prediction(replace(scores, layers=None)))
+    return source, Traffic(scorer.prediction(scores))
 
 
 def explain_traffic(scorer: Scorer, traffic: Traffic, k: int) -> Explanations:

@@ -35,7 +35,12 @@ class Scorer(ABC):
 
     @abstractmethod
     def score(
-        self, source: Source, run: Pass, labelled: bool = False, latents: bool = False
+        self,
+        source: Source,
+        run: Pass,
+        labelled: bool = False,
+        latents: bool = False,
+        layers: bool = False,
     ) -> Scores:
         """In input order, on the CPU. With `run.keyed`, adds the keys and the drift signals."""
 
@@ -99,7 +104,12 @@ class OneScorer(Scorer):
 
     @torch.no_grad()
     def score(
-        self, source: Source, run: Pass, labelled: bool = False, latents: bool = False
+        self,
+        source: Source,
+        run: Pass,
+        labelled: bool = False,
+        latents: bool = False,
+        layers: bool = False,
     ) -> Scores:
         state = self.state
         per_position, for_drift = self.labels.per_position, run.keyed and self.config.shift_signal
@@ -117,7 +127,10 @@ class OneScorer(Scorer):
                 scores = replace(scores, targets=values, labelled=present)
             if latents:
                 scores = replace(
-                    scores, latent=reading.latent, logits=reading.logits, layers=reading.layers
+                    scores,
+                    latent=reading.latent,
+                    logits=reading.logits,
+                    layers=reading.layers if layers else None,
                 )
             parts.append(scores.map(Tensor.cpu))
             order += batch.indices
@@ -142,11 +155,16 @@ class JoinedScorer(Scorer):
         return source
 
     def score(
-        self, source: Source, run: Pass, labelled: bool = False, latents: bool = False
+        self,
+        source: Source,
+        run: Pass,
+        labelled: bool = False,
+        latents: bool = False,
+        layers: bool = False,
     ) -> Scores:
         source.make_indexable()  # every member must see the same order
         each = [
-            member.score(source, run, labelled, latents and not place)
+            member.score(source, run, labelled, latents and not place, layers)
             for place, member in enumerate(self.members)
         ]
         if len({scores.log_evidence.shape for scores in each}) > 1:
