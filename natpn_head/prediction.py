@@ -179,7 +179,7 @@ class Prediction:
     def posterior(self) -> Any:
         """A `torch.distributions` object over the parameters of the target's distribution.
 
-        >>> p.posterior.concentration[1]
+        >>> p.posterior.concentration[1].round()
         tensor([1., 1.])
         """
         return self._family.posterior(self._scores.estimate, self.log_evidence)

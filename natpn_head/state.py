@@ -60,17 +60,17 @@ class FitState(Part):
     def backbone_changed(self, encoder: Encoder, thorough: bool = True) -> bool:
         return self.watches[1].has_changed(encoder.module, encoder.weights, thorough)
 
-    def latents_moved(self, encoder: Encoder) -> bool:
+    def latents_moved(self, encoder: Encoder, thorough: bool = True) -> bool:
         """Whether the remembered latents may no longer be what the backbone gives."""
-        return self.backbone_changed(encoder) or (self.was_saved_stale and self.is_tuned)
+        return self.backbone_changed(encoder, thorough) or (self.was_saved_stale and self.is_tuned)
 
     def head_changed(self, thorough: bool = True) -> bool:
         changed = self.watches[0].has_changed(self.network, self._weights, thorough)
         return changed or self.was_saved_stale
 
-    def score(self, reading: Reading) -> Scores:
+    def score(self, reading: Reading, with_votes: bool = True) -> Scores:
         with torch.autocast(reading.latent.device.type, enabled=False):
-            scores = self.network.score(reading)
+            scores = self.network.score(reading, with_votes)
             shift = None if self.shift is None else self.shift(statistics_of(reading))
             return replace(scores, shift=shift)
 

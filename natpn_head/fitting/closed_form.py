@@ -18,7 +18,7 @@ from natpn_head.network import PosteriorNetwork
 # A fitted head is sure of its own rows. At this temperature all of them still give a gradient.
 SOFTENING = 4.0
 # The votes' shares in the logits that held-out rows choose among; the linear decoder has the rest.
-VOTE_SHARES = (0.0, 0.25, 0.5, 0.7, 0.85, 1.0)
+VOTE_SHARES = (0.0, 0.25, 0.5, 0.7, 0.85, 0.95)
 USUAL_VOTE_SHARE = 0.75
 # Votes lie between 0 and 1, so the search for their temperature starts from this factor.
 VOTE_SCALE = 4.0
@@ -37,20 +37,20 @@ class ClosedForm(Recipe):
         del design
         crossed, candidates = cross_fit(sample, folds, self.context), []
         for family, decoders in zip(families, fitted, strict=True):
-            decoder, outputs, weight = decoders.final, decoders.outputs[folds.scored], 0.0
+            decoder, outputs, blend = decoders.final, decoders.outputs[folds.scored], None
             halves = decoders.halves
             if self.uses_votes and crossed.votes is not None and decoder is not None:
-                rest, weight = _blend(family, outputs, crossed.votes, sample.strata[folds.scored])
-                decoder = decoder.replace(weight=rest * decoder.weight, bias=rest * decoder.bias)
+                blend = rest, weight = _blend(
+                    family, outputs, crossed.votes, sample.strata[folds.scored]
+                )
                 outputs = rest * outputs + weight * crossed.votes
                 if halves is not None and crossed.half_votes is not None:
                     halves = rest * halves + weight * crossed.half_votes
             width = sample.table.latent.shape[1]
-            network = PosteriorNetwork(width, family, None, decoder, crossed.evidence, weight)
+            network = PosteriorNetwork(width, family, None, decoder, crossed.evidence, blend)
             candidate = self._levelled(network, outputs, crossed.log_evidence, folds)
-            if halves is not None and len(folds.scored_by(0)):
-                first = folds.assignment[folds.scored] == 0
-                doubt = doubt_of(family, halves, outputs[first], candidate.log_evidence[first])
+            if halves is not None:
+                doubt = doubt_of(family, halves, outputs, candidate.log_evidence)
                 candidate = replace(candidate, doubt=doubt)
             candidates.append(candidate)
         return candidates

@@ -35,7 +35,7 @@ class CrossFit:
     log_evidence: Tensor
     # The bank's votes, as logits.
     votes: Tensor | None
-    # (2, rows, C): of the fits on `Folds.halves`, for the rows that the first fold scores.
+    # The same from the one of `Folds.halves` that did not see the row.
     half_votes: Tensor | None
 
 
@@ -62,10 +62,9 @@ def cross_fit(sample: Sample, folds: Folds, context: Context) -> CrossFit:
         pairs = [(fit.bank, table.take(rows)) for fit, rows in zip(found, left_out, strict=False)]
         votes = torch.cat([bank(rows.latent, rows.layers).votes for bank, rows in pairs])[order]
         if halves:
-            first = pairs[0][1]
-            half_votes = torch.stack(
-                [fit.bank(first.latent, first.layers).votes for fit in found[-2:]]
-            )
+            scored = table.take(folds.scored)
+            both = [fit.bank(scored.latent, scored.layers).votes for fit in found[-2:]]
+            half_votes = folds.across_halves(torch.stack(both))
     typical_votes = None if votes is None else _typical(votes, strata[folds.scored])
 
     each: list[Evidence] = []

@@ -30,7 +30,7 @@ class Decoders:
     final: Affine | None
     # (N, outputs): for a held-out row, from the fold that did not see it.
     outputs: Tensor
-    # (2, rows, outputs): of the fits on `Folds.halves`, for the rows that the first fold scores.
+    # (scored rows, outputs): from the one of `Folds.halves` that did not see the row.
     halves: Tensor | None = None
 
 
@@ -65,15 +65,17 @@ def fit_decoders(
     if not stages:
         return Decoders(None, outputs)
     weights = sample.row_weights() * table.labelled
-    blocks, unseen = [], folds.scored_by(0)
+    blocks, unseen = [], folds.scored
     halves = outputs[unseen].expand(2, -1, -1)
     for width in stages:
         block = _fit_stage(family, design, table.targets, outputs, weights, folds, width, random)
         outputs = torch.cat([outputs, folds.pick(_predict(design.rotated, block[3:]))], 1)
         halves = torch.cat([halves, _predict(design.rotated[unseen], block[1:3])], -1)
         blocks.append(block[0])
-    is_measured = folds.halves is not None and table.logits is None
-    return Decoders(design.affine(torch.cat(blocks, -1)), outputs, halves if is_measured else None)
+    final = design.affine(torch.cat(blocks, -1))
+    if folds.halves is None or table.logits is not None:
+        return Decoders(final, outputs)
+    return Decoders(final, outputs, folds.across_halves(halves))
 
 
 def tempered_loss(family: Family, logits: Tensor, targets: Tensor) -> tuple[float, float]:

@@ -1,23 +1,25 @@
-"""How far a prediction may move with more rows, from how far fits on two halves disagree."""
+"""How far a prediction may move with more rows, from how far it moves with half of them."""
 
 import torch
 from torch import Tensor
 
 from natpn_head.families import Family
 
-# From the halves' disagreement to the gap between a fit on all rows and one on many more, which
+# From the gap to a fit on half the rows, to the gap between a fit on all rows and one on many more, which
 # includes the bias of the penalty. benchmarks/credible.py fits them on training splits.
-DOUBT_FACTORS = {"classes": 0.85, "numbers": 0.7}
+DOUBT_FACTORS = {"classes": 0.95, "numbers": 1.2}
 
 
 @torch.no_grad()
-def doubt_of(family: Family, halves: Tensor, whole: Tensor, log_evidence: Tensor) -> Tensor:
+def doubt_of(family: Family, half: Tensor, whole: Tensor, log_evidence: Tensor) -> Tensor:
     """A deviation on the family's open scale, per target.
 
-    `halves` (2, N, outputs) and `whole` (N, outputs) are fits' outputs for rows that none saw.
+    `half` and `whole` are the (N, outputs) of fits on half and on most rows, which saw none of these.
     """
     estimate = family.link(whole)
     value = family.value(estimate, log_evidence)
-    first, second = (family.opened(family.link(half), log_evidence, value) for half in halves)
+    first, second = (family.opened(x, log_evidence, value) for x in (family.link(half), estimate))
     variance = family.open_gap(first, second).square() + family.unsettled(estimate, log_evidence)
-    return DOUBT_FACTORS["classes" if family.tempered else "numbers"] * variance.mean(0).sqrt()
+    # With one row's worth of the prior's, lest a few easy rows show no doubt at all.
+    variance = (variance.sum(0) + family.prior_doubt() ** 2) / len(variance)
+    return DOUBT_FACTORS["classes" if family.tempered else "numbers"] * variance.sqrt()

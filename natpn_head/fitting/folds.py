@@ -32,7 +32,7 @@ class Folds:
     count: int
     # (N,) mask of held-out rows in which the classes have their shares among all rows.
     fair: Tensor | None = None
-    # (2, N) masks that share out the rows beside the first fold; None where they are too few.
+    # (2, N) masks that share out all rows; None where they are too few.
     halves: Tensor | None = None
 
     @property
@@ -49,6 +49,11 @@ class Folds:
     def scored_by(self, fold: int) -> Tensor:
         """The indices of those of them that this fold's fit scores."""
         return (self.scored & ((self.assignment == fold) | (not self.count))).nonzero()[:, 0]
+
+    def across_halves(self, per_half: Tensor) -> Tensor:
+        """From (2, scored rows, D), each row's entry from the half that it is not in."""
+        assert self.halves is not None
+        return torch.where(self.halves[0, self.scored, None], per_half[1], per_half[0])
 
     def beside(self, fold: int) -> Tensor:
         """Another fold's rows, to validate on while `fold` stays unseen."""
@@ -81,11 +86,7 @@ def make_folds(sample: Sample, per_position: bool, random: Generator, folds: int
     made = Folds(assignment, min(len(used), FOLDS) if per_position else count)
     halves = None
     if made.count and int(bundles.max()) >= MIN_BUNDLES_TO_HALVE:
-        # Dealt anew among these rows alone, so that each half gets its share of every class.
-        rest = (assignment != 0).nonzero()[:, 0]
-        side = deal(bundles[rest].unique(return_inverse=True)[1], sample.strata[rest], 2, random)
-        halves = torch.zeros(2, len(table), dtype=torch.bool)
-        halves[side, rest] = True
+        halves = deal(bundles, sample.strata, 2, random) == torch.arange(2)[:, None]
     return replace(made, fair=_fair_share(sample, made.held, random), halves=halves)
 
 

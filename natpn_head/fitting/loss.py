@@ -49,7 +49,7 @@ def run_head(
         with torch.autocast(device, enabled=False):
             return run_head(network, calibration, known, reading, labels, entropy_weight, moving)
     family = network.family
-    estimate, log_evidence = network.forward(reading)
+    estimate, log_evidence = network.forward(reading, with_votes=not moving)
     estimate = sharpened(estimate, calibration.sharpening)
     counted = held_up(family, log_evidence) if moving else log_evidence
     output = {"logits": family.logits(estimate, counted), "log_evidence": log_evidence}

@@ -18,9 +18,10 @@ NO_EVIDENCE = -1e30
 
 
 class PosteriorNetwork(Part):
-    """A linear decoder, to whose outputs a bank's votes are added with `vote_weight`.
+    """A linear decoder, whose outputs are blended with a bank's votes by the two `blend` factors.
 
-    That bank is `voter`, or else the evidence's own. A kept classifier's logits stand in for the
+    That bank is `voter`, or else the evidence's own. Votes rest on remembered latents, so a
+    backbone that is being trained does without them. A kept classifier's logits stand in for the
     decoder's first block of outputs.
     """
 
@@ -33,41 +34,41 @@ class PosteriorNetwork(Part):
         bottleneck: Affine | None,
         decoder: Affine | None,
         evidence: Evidence,
-        vote_weight: float = 0.0,
+        blend: tuple[float, float] | None = None,
         voter: Bank | None = None,
     ) -> None:
         super().__init__()
         self.width, self.family = width, family
         self.bottleneck, self.decoder, self.evidence = bottleneck, decoder, evidence
-        self.vote_weight, self.voter = vote_weight, voter
+        self.blend, self.voter = blend, voter
 
-    def forward(self, reading: Reading) -> tuple[Tensor, Tensor]:
+    def forward(self, reading: Reading, with_votes: bool = True) -> tuple[Tensor, Tensor]:
         """The family's estimate, and the (...) log evidence."""
         reading, usable = self._readable(reading)
-        outputs, views = self.outputs(reading)
+        outputs, views = self.outputs(reading, with_votes)
         log_evidence = self.evidence.forward(views)
         usable = usable & (log_evidence > NO_EVIDENCE)
         return self.family.link(outputs), torch.where(usable, log_evidence, NO_EVIDENCE)
 
-    def outputs(self, reading: Reading) -> tuple[Tensor, Views]:
+    def outputs(self, reading: Reading, with_votes: bool = True) -> tuple[Tensor, Views]:
         """The decoder's, and the views that they share with the evidence."""
         z = self.encode(reading.latent)
         outputs = self.decode(z, reading.logits)
         views = self.evidence.views(z, reading.logits, reading.layers)
-        if self.vote_weight:
+        if self.blend and with_votes:
             near = views.near if self.voter is None else self.voter.forward(z, reading.layers)
             assert near.votes is not None
-            outputs = torch.add(outputs, vote_logits(near.votes), alpha=self.vote_weight)
+            outputs = self.blend[0] * outputs + self.blend[1] * vote_logits(near.votes)
         return outputs, views
 
     def voting_bank(self) -> Bank | None:
-        return (self.voter or self.evidence.bank) if self.vote_weight else None
+        return (self.voter or self.evidence.bank) if self.blend else None
 
     def reads_layers(self) -> bool:
         return any(bank and len(bank.centres) > 1 for bank in (self.voter, self.evidence.bank))
 
-    def score(self, reading: Reading) -> Scores:
-        return self.scores_of(*self.forward(reading), reading)
+    def score(self, reading: Reading, with_votes: bool = True) -> Scores:
+        return self.scores_of(*self.forward(reading, with_votes), reading)
 
     def encode(self, latent: Tensor) -> Tensor:
         return latent if self.bottleneck is None else self.bottleneck.forward(latent)

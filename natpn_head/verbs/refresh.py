@@ -21,15 +21,16 @@ def refresh(scorer: OneScorer, inputs: Any, labels: Any, groups: Any, run: Pass)
         raise ValueError("refresh needs inputs, and there are none.")
     has_labels = source.has_known_labels(labels, scorer.labels)
     job = job_of(encoder, context, source, scorer.labels, has_labels, groups, run)
-    guess = torch.no_grad()(lambda reading: state.score(reading).value)
-    sample = collect(job, encoder.batches(source, job.run), guess=guess)
     changed = state.latents_moved(encoder)
+    network = state.network.replace(blend=None, voter=None) if changed else state.network
+    guess = torch.no_grad()(lambda reading: state.score(reading, not changed).value)
+    sample = collect(job, encoder.batches(source, job.run), guess=guess)
     trained = torch.cat([memory.trained, memory.seen()]).unique() if changed else memory.trained
     if memory.kept is not None and memory.kept.strays is not None:
         if changed:
             warn("The known strays' latents are no longer true. Pass them to update again.")
         sample = replace(sample, strays=None if changed else memory.kept.strays)
-    fitted = fit_head(pinning(sample, trained), scorer.labels, context, state.network)
+    fitted = fit_head(pinning(sample, trained), scorer.labels, context, network)
     if sample.classes and not encoder.keeps_classifier and not sample.totals().all():
         absent = scorer.labels.only((sample.totals() == 0).nonzero()[:, 0].tolist()).classes
         warn(f"These rows lack the classes {listed(absent)}, whose inputs will be unfamiliar.")

@@ -107,9 +107,11 @@ class OneScorer(Scorer):
         run = replace(run, per_position=per_position, statistics=statistics)
         targets = Targets(self.labels, source) if labelled else None
         parts, order, cut = [], [], []
+        may_have_moved = self.encoder.thaw is not None or state.was_saved_stale
+        with_votes = not (may_have_moved and state.latents_moved(self.encoder, thorough=False))
         for batch in self.encoder.batches(source, run):
             reading = batch.reading
-            scores = state.score(reading)
+            scores = state.score(reading, with_votes)
             if run.keyed:
                 scores = replace(with_signals(scores, reading, state.sketching), keys=batch.keys)
             if targets is not None:

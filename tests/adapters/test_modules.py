@@ -12,7 +12,8 @@ def test_the_latent_is_the_last_linear_layers_input():
     model = natpn.attach(backbone).fit(x.double().numpy(), y, **QUIET)
     torch.testing.assert_close(model.embed(x), backbone[:-1](x))
     assert_same(
-        model.predict(x), natpn.NatPNHead().fit(model.embed(x), y, **QUIET).predict(model.embed(x))
+        model.head.predict(model.embed(x)),
+        natpn.NatPNHead().fit(model.embed(x), y, **QUIET).predict(model.embed(x)),
     )
 
 

@@ -112,7 +112,10 @@ def test_trainer_evaluates_saves_tied_weights_and_resumes(tmp_path):
 
 def test_accumulation_gives_the_same_step(tmp_path):
     def step(size, steps):
-        model = fitted()
+        model = fitted().unfreeze()
+        for module in model.modules():
+            if isinstance(module, torch.nn.Dropout):
+                module.p = 0.0
         before = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
         settings = {
             "max_steps": 1,

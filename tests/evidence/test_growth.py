@@ -10,7 +10,7 @@ from natpn_head import NatPNHead
 
 
 def test_evidence_grows_and_intervals_narrow_around_a_better_fed_heads_answer():
-    x, y = blobs(4200, 32, gap=4)
+    x, y = blobs(4200, 32, gap=3.5)
     queries, widths, evidence, epistemic = x[3600:], [], [], []
     for rows in (30, 600):
         p = NatPNHead().fit(x[:rows], y[:rows], **QUIET).predict(queries)

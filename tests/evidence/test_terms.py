@@ -57,14 +57,17 @@ def longer(test):
 
 
 def a_new_direction():
-    """A wide table, whose strangers are as long as its rows but point elsewhere."""
+    """A wide table, whose rows differ so much in length that distance says little."""
 
     def rows(count, classes, seed):
-        x, y = blobs(count, 60, classes, seed, gap=7)
-        return Reading(latent=x * (0.3 + torch.rand(count, 1))), y
+        x, y = blobs(count, 60, classes, seed, gap=9)
+        return Reading(latent=x * (0.1 + torch.rand(count, 1)) * torch.randn(count, 1).sign()), y
 
-    (train, y), (strangers, kind) = rows(400, 3, 0), rows(1200, 4, 2)
-    return train, y.float(), "regression", rows(300, 3, 1)[0], strangers.take(kind == 3)
+    (train, y), strangers = (
+        rows(400, 3, 0),
+        Reading(latent=torch.randn(300, 60) * torch.rand(300, 1)),
+    )
+    return train, y.float(), "regression", rows(300, 3, 1)[0], strangers
 
 
 def amid_many_classes():

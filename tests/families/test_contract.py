@@ -27,7 +27,7 @@ def build(name, dtype=torch.float64):
     targets = task_data(kind.task)[1]
     family = kind((), 3)
     family.match_prior(targets.double())
-    targets = targets if kind.partitions_rows else targets.to(dtype)
+    targets = targets if family.strata else targets.to(dtype)
     outputs = 0.7 * torch.randn(4, sum(family.stages), dtype=dtype)
     return family.to(dtype), outputs, targets[:4]
 
