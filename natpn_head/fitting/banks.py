@@ -51,7 +51,12 @@ def fit_banks(
     # The same number of rows to a centre in every bank: a mean of more rows is nearer to all inputs.
     centres = min(max(CENTRES_PER_CLASS * (int(groups.max()) + 1), FEWEST_CENTRES), MOST_CENTRES)
     share, unit = centres / max(len(rows) for rows, _ in chosen), sample.is_embedding()
-    placed = [_place(views_of(rows), groups[rows], share, unit, random) for rows, _ in chosen]
+    rank, shrinkage = EMBEDDING if unit else TABLE
+    # A table with few rows to a column needs as much as an embedding.
+    whitening = rank, min(max(shrinkage, table.latent.shape[1] / len(table)), EMBEDDING[1])
+    placed = [
+        _place(views_of(rows), groups[rows], share, unit, whitening, random) for rows, _ in chosen
+    ]
 
     # How far each view puts a held-out row from the centres, and from those of other classes.
     near, hidden = [], []
@@ -97,10 +102,15 @@ def _even_share(
 
 
 def _place(
-    views: Tensor, groups: Tensor, share: float, unit: bool, random: Generator
+    views: Tensor,
+    groups: Tensor,
+    share: float,
+    unit: bool,
+    whitening: tuple[int, float],
+    random: Generator,
 ) -> tuple[Bank, Tensor]:
     """A bank on the rows, or on that `share` as many k-means centres; and each centre's group."""
-    whitener = _whitener(views, groups, unit, random)
+    whitener = _whitener(views, groups, unit, *whitening, random)
     w, counts = whitener(views), groups.bincount()
     sizes = (w * w).sum(-1).mean(1, keepdim=True).clamp(min=1e-12)
     centres, owners = w, groups
@@ -126,8 +136,9 @@ def _place(
     return Bank(whitener, centres, squares, DISTANCE_FLOOR * sizes, 0 * ones, ones), owners
 
 
-def _whitener(views: Tensor, groups: Tensor, unit: bool, random: Generator) -> Whitener:
-    rank, shrinkage = EMBEDDING if unit else TABLE
+def _whitener(
+    views: Tensor, groups: Tensor, unit: bool, rank: int, shrinkage: float, random: Generator
+) -> Whitener:
     scales = None if unit else torch.stack([column_scales(view) for view in views])[:, None]
     centre = (directions(views) if unit else views).mean(1, keepdim=True)
     some = torch.randperm(len(groups), generator=random)[:MAX_WHITENING_ROWS]

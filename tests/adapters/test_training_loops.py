@@ -120,7 +120,7 @@ def test_accumulation_gives_the_same_step(tmp_path):
         settings = {
             "max_steps": 1,
             "optim": "sgd",
-            "learning_rate": 1.0,
+            "learning_rate": 30.0,
             "max_grad_norm": 0,
             "save_strategy": "no",
         }
