@@ -22,6 +22,8 @@ MIN_REFERENCE, REFERENCE_PER_INPUT, MAX_ROWS = 30, 3, 3000
 # Hidden classes of texts and pictures had mean scores of −0.8 to −1.8, and deviations of 0.6 to 1.
 TYPICAL_MEAN, MEAN_SPREAD, DEVIATION, CROWDING_DEVIATION = -1.5, 0.4, 0.9, 1.0
 EVIDENCE_MEANS, CROWDING_MEANS = (-3.3, -0.6, 10), (-2.7, -0.3, 7)
+# The few new inputs that look familiar lower the median crowding of those by up to this much.
+CROWDING_SLACK = 0.1
 # What the grid leaves out: the error in the share is this over the root of the reference rows,
 # and this part of the share itself.
 REFERENCE_ERROR, MODEL_ERROR = 0.7, 0.17
@@ -37,8 +39,8 @@ class Novelty:
     chances: Tensor
 
 
-def novelty_of(traffic: Traffic, sample: Sample | None) -> Novelty:
-    """Without a `sample`, by familiarity alone."""
+def novelty_of(traffic: Traffic, sample: Sample | None, recentres: bool = False) -> Novelty:
+    """Without a `sample`, by familiarity alone. `recentres` discounts a change of style."""
     reference = len(traffic.prediction._calibration.evidence)
     evidence = torch.special.ndtri(traffic.prediction.familiarity.float() - 0.5 / (reference + 1))
     means = torch.linspace(*EVIDENCE_MEANS)
@@ -52,6 +54,7 @@ def novelty_of(traffic: Traffic, sample: Sample | None) -> Novelty:
     if crowding is None:
         offsets = torch.zeros(1)
     else:
+        crowding = _recentred(crowding, evidence) if recentres else crowding
         others = _ratios(crowding, torch.linspace(*CROWDING_MEANS), CROWDING_DEVIATION)
     some = at_most(len(traffic), MAX_ROWS)
     own = torch.stack([_ratios(evidence - offset, means, DEVIATION) for offset in offsets])
@@ -73,7 +76,7 @@ def novelty_of(traffic: Traffic, sample: Sample | None) -> Novelty:
 def estimates(traffic: Traffic, sample: Sample | None) -> tuple[Estimate | None, Estimate | None]:
     """The unfamiliar share; and the accuracy, where labelled rows show what confidence is worth."""
     calibration, confidence = traffic.prediction._calibration, traffic.prediction.confidence
-    novelty = novelty_of(traffic, sample)
+    novelty = novelty_of(traffic, sample, recentres=True)
     share = _estimate(novelty.share, novelty.deviation)
     if confidence is None or calibration.outcomes is None:
         return share, None
@@ -85,6 +88,14 @@ def estimates(traffic: Traffic, sample: Sample | None) -> tuple[Estimate | None,
     noise = sum((right * (1 - right) + 1 / count) / count for count in rows)
     deviation = math.sqrt((right * novelty.deviation) ** 2 + (1 - novelty.share) ** 2 * noise)
     return share, _estimate((1 - novelty.share) * right, deviation)
+
+
+def _recentred(crowding: Tensor, evidence: Tensor) -> Tensor:
+    """Inputs in another style than the training rows all crowd together, the most familiar too."""
+    familiar = crowding[evidence > 0]
+    if len(familiar) < MIN_REFERENCE:
+        return crowding
+    return crowding - min(float(familiar.median()) + CROWDING_SLACK, 0)
 
 
 def _typical_mean(traffic: Traffic) -> float:
