@@ -39,10 +39,13 @@ def of_detail(values: Tensor) -> Tensor | None:
         return None
     green, (height, width) = values[:, values.shape[1] // 2], values.shape[2:]
     margin = min(DETAIL_STEPS[-1], (min(height, width) - 1) // 2)
+    stride = (
+        IMAGE_STRIDE if min(height, width) >= 100 else 1
+    )  # small pictures have few pixels to spare
 
     def moved(down: int, right: int) -> Tensor:
-        rows = slice(margin + down, height - margin + down, IMAGE_STRIDE)
-        return green[:, rows, margin + right : width - margin + right : IMAGE_STRIDE].float()
+        rows = slice(margin + down, height - margin + down, stride)
+        return green[:, rows, margin + right : width - margin + right : stride].float()
 
     steps, middle = [min(step, margin) for step in DETAIL_STEPS], 4 * moved(0, 0)
     around = [moved(s, 0) + moved(-s, 0) + moved(0, s) + moved(0, -s) - middle for s in steps]

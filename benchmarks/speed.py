@@ -53,7 +53,10 @@ def measure(
     )
     # The same weights on both sides from here on, lest their place in memory count.
     added = []
-    for size, repeats in ((32, 60 if "text" in table else 8), (1, 300 if "text" in table else 100)):
+    for size, repeats in (
+        (32, 60 if "text" in table else 16),
+        (1, 300 if "text" in table else 100),
+    ):
         batch = prepare(queries[:size])
         added.append(
             ratio(lambda b=batch: model(b), lambda b=batch: pooled(wrapped, b), repeats) - 1
@@ -64,11 +67,10 @@ def measure(
     def with_signal() -> object:
         return model._head.shift(statistics_of(adapter.read(batch, False, True)))
 
-    shift = (
-        ratio(with_signal, lambda: adapter.read(batch, False, False), 60 if "text" in table else 10)
-        - 1
-    )
-    return [name, *(f"{share:+.1%}" for share in (*added, shift)), f"{predict:.2f}×", f"{fit:.2f}×"]
+    shift = "none"
+    if model._head.shift is not None:
+        shift = f"{ratio(with_signal, lambda: adapter.read(batch, False, False), 10) - 1:+.1%}"
+    return [name, *(f"{share:+.1%}" for share in added), shift, f"{predict:.2f}×", f"{fit:.2f}×"]
 
 
 def text(data: Path) -> list[str]:
