@@ -74,8 +74,9 @@ def _samples_of(item: Any, usual_rate: int) -> tuple[np.ndarray, int]:
         rate, item = item["sampling_rate"], item["array"]
     samples = as_tensor(item).cpu().numpy()
     if samples.dtype.kind in "iu":
+        # Narrower samples in a wider type would be scaled to silence.
         peak = np.abs(samples).max(initial=0)
-        if peak and (samples.itemsize > 4 or (samples.itemsize == 4 and peak <= 2**15)):
+        if samples.itemsize > 2 and 0 < peak <= 2 ** (4 * samples.itemsize - 1):
             raise ValueError(
                 f"These samples are {samples.dtype}, which does not tell how loud they are. Give "
                 "floats from −1 to 1, or for 16-bit sound np.array(samples, np.int16)."

@@ -5,16 +5,17 @@ Any other is opened by that library.
 """
 
 import copy
-from collections.abc import Mapping
+import importlib.util
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 
-from natpn_adapters.hub import Location
+from natpn_adapters.hub import HubError, Location
 from natpn_adapters.hugging_face import origins
-from natpn_head.basics.notices import require
+from natpn_head.basics.notices import require, warn
 
 ATTRIBUTE = "natpn_sentence"
 # In the order in which that library joins them: its old flag, its new name, and ours.
@@ -79,6 +80,18 @@ def is_plain(root: Location, modules: list[dict[str, Any]]) -> bool:
         name in FOLLOWED or not value or PLAIN.get(name) == value
         for name, value in settings.items()
     )
+
+
+def is_left_bare(root: Location, modules: list[dict[str, Any]]) -> bool:
+    """Without that library, a transformer and its pooling still give a latent. Warns if so."""
+    kinds = [_kind(module["type"]) for module in modules]
+    if importlib.util.find_spec("sentence_transformers") or kinds[:2] != ["Transformer", "Pooling"]:
+        return False
+    warn(
+        f"Only the pooling and the length limit of {root.name} are used, so its latent is not that "
+        "of its encode. For the rest, install natpn-head with its [sentence-transformers] extra."
+    )
+    return True
 
 
 def from_files(root: Location, modules: list[dict[str, Any]], whole: bool) -> Sentence:
@@ -163,11 +176,20 @@ def _kind(class_path: str) -> str:
 
 
 def _general(root: Location) -> dict[str, Any]:
-    return root.read_json("config_sentence_transformers.json") or {}
+    return _settings(root, ["config_sentence_transformers.json"], "default prompt and width")
 
 
 def _transformer_settings(location: Location) -> dict[str, Any]:
-    return next((found for file in CONFIG_FILES if (found := location.read_json(file))), {})
+    return _settings(location, CONFIG_FILES, "length limit and casing")
+
+
+def _settings(location: Location, files: Sequence[str], what: str) -> dict[str, Any]:
+    """A cache that has the pooling may lack these, which most models can do without."""
+    try:
+        return next((found for file in files if (found := location.read_json(file))), {})
+    except HubError as error:
+        warn(f"{error} If it sets this model's {what}, they are not used.")
+        return {}
 
 
 def _modes(settings: Mapping[str, Any]) -> list[str]:

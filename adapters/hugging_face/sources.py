@@ -65,7 +65,8 @@ def open_model(root: Location, dtype: Any) -> Any:
             unanswered = error
     root = root.pinned("modules.json")
     location = sentences.transformer_of(root, modules)
-    if modules and not sentences.is_plain(root, modules):
+    is_plain = not modules or sentences.is_plain(root, modules)
+    if not is_plain and not sentences.is_left_bare(root, modules):
         if sentences.starts_with_transformer(modules):
             _open_checkpoint(location, root, dtype)  # that library would not miss any weights
         with quietly():
@@ -74,10 +75,12 @@ def open_model(root: Location, dtype: Any) -> Any:
             origins.note(whole[0].auto_model, Origin(location, root))
         return whole
     model = _open_checkpoint(location, root, dtype)
-    if unanswered and (model is None or model.main_input_name == "input_ids"):
-        text_settings.excuse_unknown_pooling(unanswered, config.get("architectures"), False)
+    if unanswered and model is None:
+        raise unanswered
+    if unanswered and model.main_input_name == "input_ids":
+        text_settings.warn_of_unknown_pooling(unanswered)
     if model is not None:
-        sentence = sentences.from_files(root, modules, whole=True)
+        sentence = sentences.from_files(root, modules, whole=is_plain)
         vars(unwrapped(model))[sentences.ATTRIBUTE] = sentence
     return model
 

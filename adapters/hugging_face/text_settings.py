@@ -15,19 +15,23 @@ def sentence_of(model: Any, origin: origins.Origin | None, has_pooling: bool) ->
     """For a model that was loaded by the caller, as a bare transformer."""
     if origin is None:
         return Sentence()
+    modules = []
     try:
-        return sentences.from_files(origin.root, sentences.modules_of(origin.root), whole=False)
+        modules = sentences.modules_of(origin.root)
+        return sentences.from_files(origin.root, modules, whole=False)
     except HubError as error:
-        excuse_unknown_pooling(error, model.config.architectures, has_pooling)
+        if modules and not has_pooling:
+            raise
+        warn_of_unknown_pooling(error)
         return Sentence()
 
 
-def excuse_unknown_pooling(error: HubError, classes: list[str] | None, has_pooling: bool) -> None:
-    """sentence-transformers saves a bare model, so one with a task's head is seldom theirs."""
-    doubt = f"{error} So it is unknown whether this model has a pooling of its own"
-    if not has_pooling and not any("For" in name or "LMHead" in name for name in classes or []):
-        raise HubError(f"{doubt}. To do without, attach a loaded model with pooling=.") from error
-    warn(f"{doubt}, or a shorter length limit; neither is used.")
+def warn_of_unknown_pooling(error: HubError) -> None:
+    """Not an error: most models have none, and transformers never caches the answer."""
+    warn(
+        f"{error} If this is a sentence-transformers model, its own pooling and length limit are "
+        "not used."
+    )
 
 
 def text_plan(

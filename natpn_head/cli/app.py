@@ -141,10 +141,13 @@ def predict(
     pair_column: PairColumn = None,
     id_column: IdColumn = None,
     backbone: Backbone = None,
+    mark_truncated: Annotated[
+        bool, typer.Option("--mark-truncated", help="Add a column that tells which texts were cut.")
+    ] = False,
 ) -> None:
     """Write one row per input; as JSON lines on standard output unless --out is given."""
     layout = Layout(text_column, None, encoding, None, pair_column, None, id_column)
-    _commands().predict(head, data, layout, out, batch_size, device, backbone)
+    _commands().predict(head, data, layout, out, batch_size, device, backbone, mark_truncated)
 
 
 @app.command()

@@ -87,12 +87,14 @@ def predict(
     batch_size: int,
     device: str,
     backbone: str | None,
+    mark_truncated: bool,
 ) -> None:
     output.check_ending(out)
     _check_paths(path, out)
     model = _open(head, backbone, device)
     data = _data(model, path, layout)
     added = [*RESULTS, *["low_90", "high_90"] * (model.classes is None), *["error"] * data.images]
+    added += ["truncated"] * mark_truncated
     # A first reading finds every column, and any fault, before a single row is written.
     own: dict[str, None] = {}
     total = 0
@@ -112,7 +114,8 @@ def predict(
             results = _results(model, [item for _, item in chunk], data.images, batch_size)
             for (record, _), result in zip(chunk, results, strict=True):
                 cells = {renamed[name]: cell for name, cell in record.cells.items()}
-                write(cells | dict.fromkeys(RESULTS) | result)
+                shown = {name: result[name] for name in added if name in result}
+                write(cells | dict.fromkeys(RESULTS) | shown)
             bar.update(len(chunk))
 
 
@@ -157,6 +160,8 @@ def _results(model: Any, items: list[Any], images: bool, batch_size: int) -> lis
     readable = [item for place, item in enumerate(items) if place not in failures]
     prediction = model.predict(readable, batch_size=batch_size, progress=False)
     found = [{name: record.get(name) for name in RESULTS} for record in prediction.to_records()]
+    for record, is_cut in zip(found, prediction.truncated.tolist(), strict=True):
+        record["truncated"] = is_cut
     if found and model.classes is None:
         for record, low, high in zip(found, *prediction.interval(0.9), strict=True):
             record |= {"low_90": low.tolist(), "high_90": high.tolist()}

@@ -17,11 +17,11 @@ from natpn_head.basics.notices import warn
 STANDARD_INPUT = Path("-")
 # A pipe has no name to tell its format by.
 ENDINGS = {b"PAR1": ".parquet", b"PK\3\4": ".xlsx", b"{": ".jsonl", b"[": ".jsonl"}
-UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-# One code page of Windows for each script: a few accents cannot tell two Latin ones apart.
+UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+# Each further Latin code page would claim some Western files with few accents.
 CODE_PAGES = (
-    *("cp1252", "cp1251", "cp1253", "cp1255", "cp1256"),
-    *("cp874", "cp932", "gb18030", "cp949", "big5"),
+    *("cp1252", "cp1250", "cp1254", "cp1251", "koi8-r", "cp866", "iso8859-5", "cp1253"),
+    *("cp1255", "cp1256", "cp874", "cp932", "euc-jp", "gb18030", "cp949", "big5"),
 )
 SAMPLE_BYTES = 2**26
 
@@ -64,11 +64,12 @@ class DataFile:
     def _detected(self) -> str:
         with self.bytes() as file:
             sample = file.read(SAMPLE_BYTES)
-        found = chardet.detect(
-            sample, max_bytes=SAMPLE_BYTES, include_encodings=UNICODE + CODE_PAGES
-        )["encoding"]
-        if found is None or found == "ascii":
-            return "utf-8"
+        # Lines of plain ASCII fit every code page, and would drown the few that tell.
+        telling = b"".join(x for x in sample.splitlines(True) if not x.isascii() or b"\0" in x)
+        guess = chardet.detect(
+            telling, max_bytes=SAMPLE_BYTES, include_encodings=UNICODE + CODE_PAGES
+        )
+        found = guess["encoding"] or "utf-8"
         if not found.lower().startswith("utf"):
             self._refuse_damaged_utf8(sample)
             warn(

@@ -31,6 +31,8 @@ class Hub:
 
     def __call__(self, request):
         path = request.url.path
+        if self.failing == "no network":
+            raise httpx.ConnectError("No route.")
         if self.token and request.headers.get("authorization") != f"Bearer {self.token}":
             return httpx.Response(401, headers={"X-Error-Code": self.refusal})
         if self.failing and self.failing[1] in path:
@@ -114,7 +116,7 @@ def hub(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("status", [429, 503])
-@pytest.mark.parametrize("file", ["config.json", "modules.json", "1_Pooling", "tokenizer_config"])
+@pytest.mark.parametrize("file", ["config.json", "1_Pooling", "tokenizer_config"])
 def test_a_failed_request_is_not_an_absent_file(status, file, hub):
     hub.failing = (status, file)
     with pytest.raises(OSError, match="Could not ask the Hub"):
@@ -128,17 +130,39 @@ def test_a_mirror_says_only_404_of_an_absent_file(hub, monkeypatch):
     torch.testing.assert_close(natpn.attach("org/model").embed(TEXTS), hub.latents)
 
 
-def test_offline_the_cache_must_tell(hub, monkeypatch):
+@pytest.mark.parametrize("failing", ["offline", "no network", (429, "modules"), (503, "")])
+def test_a_cache_that_transformers_filled_will_do_with_a_warning(failing, hub, monkeypatch):
     backbone = transformers.AutoModel.from_pretrained("org/model")
     transformers.AutoTokenizer.from_pretrained("org/model")
-    with monkeypatch.context() as offline:
-        offline.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    truth = natpn.attach(hub.folder("org/model"), pooling="mean").embed(TEXTS)
+    with monkeypatch.context() as outage:
+        outage.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", failing == "offline")
+        outage.setattr(hub, "failing", failing)
         for given in ("org/model", backbone):
-            with pytest.raises(OSError, match="Could not ask the Hub"):
-                natpn.attach(given)
+            with pytest.warns(UserWarning, match="Could not ask the Hub.*own pooling"):
+                torch.testing.assert_close(natpn.attach(given).embed(TEXTS), truth)
     natpn.attach("org/model")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     torch.testing.assert_close(natpn.attach("org/model").embed(TEXTS), hub.latents)
+
+
+def test_offline_a_pooling_that_is_known_of_is_never_dropped(hub, monkeypatch):
+    backbone = transformers.AutoModel.from_pretrained("org/model")
+    transformers.AutoTokenizer.from_pretrained("org/model")
+    huggingface_hub.hf_hub_download("org/model", "modules.json")
+    with monkeypatch.context() as offline:
+        offline.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+        for given in ("org/model", backbone):
+            with (
+                pytest.warns(UserWarning, match="not used"),
+                pytest.raises(OSError, match="Could not ask the Hub"),
+            ):
+                natpn.attach(given)
+    huggingface_hub.hf_hub_download("org/model", "1_Pooling/config.json")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    for given in ("org/model", backbone):
+        with pytest.warns(UserWarning, match="Could not ask the Hub"):
+            torch.testing.assert_close(natpn.attach(given).embed(TEXTS), hub.latents)
 
 
 @pytest.mark.parametrize("options", [{"revision": "v1"}, {"subfolder": "inner"}])

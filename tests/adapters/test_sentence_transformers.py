@@ -103,13 +103,18 @@ def test_folders_of_older_releases(file, settings, base, tmp_path):
     assert_embeds_alike(tmp_path)
 
 
-def test_only_an_unusual_model_needs_the_extra(base, tmp_path, monkeypatch):
+def test_without_the_extra_later_modules_are_left_out(base, tmp_path, monkeypatch):
     plain = saved(base, tmp_path / "plain", modules.Pooling(32), modules.Normalize(), **PROMPT)
     dense = saved(base, tmp_path / "dense", modules.Pooling(32), modules.Dense(32, 8))
-    monkeypatch.setitem(sys.modules, "sentence_transformers", None)
+    natpn.attach(dense).fit(*sentences(45), **QUIET).save_pretrained(tmp_path / "head")
+    for name in ("sentence_transformers", "sentence_transformers.util"):
+        monkeypatch.setitem(sys.modules, name, None)
     assert natpn.attach(plain).embed(TEXTS).shape == (5, 32)
+    with pytest.warns(UserWarning, match=r"\[sentence-transformers\]"):
+        found = natpn.attach(dense).embed(TEXTS)
+    torch.testing.assert_close(found, natpn.attach(base).embed(TEXTS))
     with pytest.raises(ImportError, match=r"\[sentence-transformers\]"):
-        natpn.attach(dense)
+        natpn.load(tmp_path / "head")
 
 
 def test_a_prompt_is_saved_with_the_head(base, tmp_path):

@@ -26,8 +26,9 @@ def as_file(kind="WAV"):
 def test_files_bytes_and_samples_agree(model, tmp_path):
     (tmp_path / "a.flac").write_bytes(as_file("FLAC"))
     inputs = [PCM, as_file(), tmp_path / "a.flac", {"bytes": as_file(), "path": "a.wav"}]
+    inputs += [PCM.astype(np.int32) << 16, PCM.astype(np.int64) << 48]
     truth = model.embed([PCM / 2**15])
-    torch.testing.assert_close(model.embed(inputs), truth.expand(4, -1), atol=1e-5, rtol=0)
+    torch.testing.assert_close(model.embed(inputs), truth.expand(6, -1), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(

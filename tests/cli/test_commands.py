@@ -42,6 +42,16 @@ def home(tmp_path_factory):
     return folder
 
 
+@pytest.mark.filterwarnings("ignore:.*truncated")
+def test_cut_texts_are_marked_on_request(home, tmp_path):
+    (data := tmp_path / "in.csv").write_text(f"text,truncated\ntea,x\n{'moon ' * 600},y\n")
+    command = ["predict", home / "head", data, "--out", out := tmp_path / "out.csv"]
+    assert run(*command) == 0
+    assert list(pd.read_csv(out)["truncated"]) == ["x", "y"]
+    assert run(*command, "--mark-truncated") == 0
+    assert list(pd.read_csv(out)["truncated"]) == [False, True]
+
+
 @needs_recent_exporter
 def test_from_a_table_to_a_report_and_a_graph(home, tmp_path, capsys):
     head, topics = (

@@ -175,6 +175,29 @@ def test_one_bad_byte_does_not_garble_the_other_rows(good, tmp_path):
         read(tmp_path, ("text,label\n" + f"{good},a\n" * 200).encode() + b"cut \xe2\x80,a\n")
 
 
+@pytest.mark.parametrize("plain_rows", [0, 100])
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("I was charged £1 extra at the café", "cp1252"),
+        ("Why is there a €1 fee on my statement?", "cp1252"),
+        ("It’s not working and I don’t know why", "cp1252"),
+        ("Zażółć gęślą jaźń proszę o pomoc", "cp1250"),
+        ("Příliš žluťoučký kůň úpěl ďábelské ódy", "cp1250"),
+        ("Kartım dünden beri çalışmıyor", "cp1254"),
+        *(("Моя карта не работает со вчерашнего дня", x) for x in ("cp1251", "koi8-r", "cp866")),
+        ("Η κάρτα μου δεν λειτουργεί από χθες", "cp1253"),
+        *(("昨日からカードが使えません", x) for x in ("cp932", "euc-jp")),
+        ("我的卡从昨天开始就不能用了", "gbk"),
+        ("어제부터 카드가 작동하지 않습니다", "cp949"),
+        *(("plain", x) for x in ("utf-16-le", "utf-16-be", "utf-32")),
+    ],
+)
+def test_one_line_tells_the_code_page(text, encoding, plain_rows, tmp_path):
+    table = "text,label\n" + "my card has not arrived yet,a\n" * plain_rows + f"{text},b\n"
+    assert read(tmp_path, table.encode(encoding))[0][-1] == text
+
+
 def test_a_missing_text_is_not_the_word_nan(tmp_path):
     with pytest.raises(ValueError, match="line 1 has no text"):
         read(tmp_path, '{"text": NaN, "label": "x"}\n', "data.jsonl")
