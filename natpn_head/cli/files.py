@@ -23,6 +23,8 @@ CODE_PAGES = (
     *("cp1252", "cp1250", "cp1254", "cp1251", "koi8-r", "cp866", "iso8859-5", "cp1253"),
     *("cp1255", "cp1256", "cp874", "cp932", "euc-jp", "gb18030", "cp949", "big5"),
 )
+# A lone "£5" fits many code pages, and is likeliest to be in the first.
+LEAST_CONFIDENCE = 0.025
 SAMPLE_BYTES = 2**26
 
 
@@ -71,6 +73,7 @@ class DataFile:
         )
         found = guess["encoding"] or "utf-8"
         if not found.lower().startswith("utf"):
+            found = found if guess["confidence"] > LEAST_CONFIDENCE else CODE_PAGES[0]
             self._refuse_damaged_utf8(sample)
             warn(
                 f"{self.name} is not UTF-8, and was read as {found}. If that is wrong, pass "

@@ -182,6 +182,7 @@ def test_one_bad_byte_does_not_garble_the_other_rows(good, tmp_path):
         ("I was charged £1 extra at the café", "cp1252"),
         ("Why is there a €1 fee on my statement?", "cp1252"),
         ("It’s not working and I don’t know why", "cp1252"),
+        *((cell, "cp1252") for cell in ("£5", "5 €", "naïve")),
         ("Zażółć gęślą jaźń proszę o pomoc", "cp1250"),
         ("Příliš žluťoučký kůň úpěl ďábelské ódy", "cp1250"),
         ("Kartım dünden beri çalışmıyor", "cp1254"),
