@@ -7,6 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from natpn_head.data.ids import packed
+
 STATISTICS = {
     "input": "input_statistics",
     "early layer": "early_statistics",
@@ -124,6 +126,11 @@ class Table(Reading):
     groups: Tensor
     # The input's place in the order given.
     owners: Tensor
+    # (N, bytes), as `ids.packed` gives them. Format 1 had none.
+    ids: Tensor | None = None
+
+    def row_ids(self) -> Tensor:
+        return packed(self.owners.tolist()) if self.ids is None else self.ids
 
 
 @dataclass(frozen=True, kw_only=True)

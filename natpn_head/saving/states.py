@@ -32,7 +32,7 @@ def describe_memory(memory: Memory, writer: Writer) -> schema.Memory:
     if sample.strays is not None:
         tensors |= {f"strays.{name}": column for name, column in sample.strays.tensors().items()}
     file = writer.add_tensors("memory", tensors | {"seen": sample.seen, "trained": memory.trained})
-    return schema.Memory(file, sample.classes, sample.unit, "trained")
+    return schema.Memory(file, sample.classes, sample.unit, "trained", sample.next_id)
 
 
 def restore_state(saved: schema.Head, reader: Reader) -> FitState:
@@ -72,6 +72,7 @@ def _restore_memory(saved: schema.Memory, reader: Reader) -> Memory:
         moments,
         saved.unit,
         Strays.of(strays) if strays else None,
+        saved.next_id or int(table["owners"].max()) + 1,
     )
     return Memory(sample, tensors[saved.trained] if saved.trained else no_keys(), saved.file)
 

@@ -22,6 +22,7 @@ from natpn_head.fitting.fit import Fit, fit_head
 from natpn_head.fitting.joint import train_jointly
 from natpn_head.fitting.memory import Memory, no_keys
 from natpn_head.fitting.recipes import RECIPES
+from natpn_head.fitting.row_ids import RowIds
 from natpn_head.fitting.sample import Sample
 from natpn_head.fitting.strays import with_strays
 from natpn_head.fitting.weaknesses import warn_of_weaknesses
@@ -36,6 +37,7 @@ def fit(
     inputs: Any,
     labels: Any,
     groups: Any,
+    ids: Any,
     unfamiliar: Any,
     train_backbone: bool | int,
     run: Pass,
@@ -48,6 +50,7 @@ def fit(
     rows = labels_to_learn(source, labels, blank, encoder.keeps_classifier and not train_backbone)
     known = replace(encoder.new_labels(kind, source, rows), names=source.label_names)
     job = job_of(encoder, context, source, grown(known, rows), rows is not None, groups, run)
+    job = replace(job, ids=RowIds.of(source, inputs, ids))
     strays = stray_source(encoder, context, job.labels, unfamiliar, columns)
     trained, is_tuned = no_keys(), False
     if earlier is not None:

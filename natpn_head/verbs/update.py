@@ -9,6 +9,7 @@ from natpn_head.basics.notices import listed, warn
 from natpn_head.encoding.batches import Pass
 from natpn_head.fitting.collect import collect
 from natpn_head.fitting.fit import fit_head
+from natpn_head.fitting.row_ids import RowIds
 from natpn_head.fitting.sample import Sample
 from natpn_head.fitting.strays import with_strays
 from natpn_head.labels import ClassLabels, Labels, as_rows
@@ -19,7 +20,7 @@ from natpn_head.verbs.scorers import OneScorer
 
 
 def update(
-    scorer: OneScorer, inputs: Any, labels: Any, groups: Any, unfamiliar: Any, run: Pass
+    scorer: OneScorer, inputs: Any, labels: Any, groups: Any, ids: Any, unfamiliar: Any, run: Pass
 ) -> FitState:
     encoder, sample, source = scorer.encoder, remembered(scorer, "update"), scorer.source(inputs)
     known, context = scorer.labels, scorer.context()
@@ -28,6 +29,7 @@ def update(
         rows = labels_to_learn(source, labels, known, encoder.keeps_classifier)
         known = grown(replace(known, names=source.label_names), rows)
         job = job_of(encoder, context, source, known, rows is not None, groups, run)
+        job = replace(job, ids=RowIds.of(source, inputs, ids, sample))
         sample = sample.with_more_classes(len(known.classes) - len(scorer.labels.classes))
         sample = collect(job, encoder.batches(source, job.run), sample)
     return refit(scorer, with_strays(sample, encoder, strays, run), known, run.progress)
