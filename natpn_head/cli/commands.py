@@ -102,6 +102,7 @@ def predict(
     batch_size: int,
     device: str,
     backbone: str | None,
+    mark_truncated: bool,
     explains: bool,
 ) -> None:
     output.check_ending(out)
@@ -109,6 +110,7 @@ def predict(
     model = open_head(head, backbone, device)
     data = data_for(model, path, layout)
     added = [*RESULTS, *["low_90", "high_90"] * (model.classes is None), *["error"] * data.images]
+    added += ["truncated"] * mark_truncated
     added += ["reason", "neighbours"] * explains
     # A first reading finds every column, and any fault, before a single row is written.
     own: dict[str, None] = {}
@@ -131,7 +133,8 @@ def predict(
             )
             for (record, _), result in zip(chunk, results, strict=True):
                 cells = {renamed[name]: cell for name, cell in record.cells.items()}
-                write(cells | dict.fromkeys(RESULTS) | result)
+                shown = {name: result[name] for name in added if name in result}
+                write(cells | dict.fromkeys(RESULTS) | shown)
             bar.update(len(chunk))
 
 
@@ -182,6 +185,8 @@ def _results(
     else:
         prediction = model.predict(readable, batch_size=batch_size, progress=False)
     found = [{name: record.get(name) for name in RESULTS} for record in prediction.to_records()]
+    for record, is_cut in zip(found, prediction.truncated.tolist(), strict=True):
+        record["truncated"] = is_cut
     if found and model.classes is None:
         for record, low, high in zip(found, *prediction.interval(0.9), strict=True):
             record |= {"low_90": low.tolist(), "high_90": high.tolist()}
