@@ -17,9 +17,8 @@ from natpn_head.network import PosteriorNetwork
 
 # A fitted head is sure of its own rows. At this temperature all of them still give a gradient.
 SOFTENING = 4.0
-# The votes' shares in the logits that held-out rows choose among; the linear decoder has the rest.
-VOTE_SHARES = (0.0, 0.25, 0.5, 0.7, 0.85, 0.95)
-USUAL_VOTE_SHARE = 0.75
+# The votes' shares in the logits that held-out rows choose among, the usual one first.
+VOTE_SHARES = (0.75, 0.95, 0.5, 0.25, 0.0)
 # Votes lie between 0 and 1, so the search for their temperature starts from this factor.
 VOTE_SCALE = 4.0
 
@@ -95,13 +94,16 @@ def _blend(family: Family, logits: Tensor, votes: Tensor, targets: Tensor) -> tu
     """The factors on held-out linear logits and on votes, that predict the labels best."""
     scale = VOTE_SCALE * tempered_loss(family, VOTE_SCALE * votes, targets)[1]
 
-    def loss(share: float) -> float:
-        """The Brier score, which follows accuracy more closely than the log loss does."""
+    def errors(share: float) -> Tensor:
+        """Brier scores, which follow accuracy more closely than the log loss does."""
         mixed = (1 - share) * logits + share * scale * votes
         probs = (tempered_loss(family, mixed, targets)[1] * mixed).softmax(1)
-        brier = (probs - family.members(targets).float()).square().sum(1).mean()
-        # Few rows cannot tell, and then mostly votes are safest.
-        return float(brier) + 4 * (share - USUAL_VOTE_SHARE) ** 2 / len(targets)
+        return (probs - family.members(targets).float()).square().sum(1)
 
-    share = min(VOTE_SHARES, key=loss)
+    # Another share must beat the usual one by a standard error.
+    each = torch.stack([errors(share) for share in VOTE_SHARES])
+    gaps = each - each[0]
+    share = VOTE_SHARES[
+        int((gaps.mean(1) + gaps.std(1, correction=0) / len(targets) ** 0.5).argmin())
+    ]
     return 1 - share, share * scale

@@ -129,5 +129,6 @@ def _fair_share(sample: Sample, held: Tensor, random: Generator) -> Tensor:
     mass = weights.values.cumsum(0)
     typical = weights.values[torch.searchsorted(mass, 0.9 * mass[-1])]
     # The margin spares the unevenness that dealing alone leaves.
-    chance = torch.empty_like(mass).scatter_(0, weights.indices, 1.25 * weights.values / typical)
+    chance = torch.empty_like(mass).scatter_(0, weights.indices, weights.values / typical)
+    chance[chance > 0.8] = 1
     return held.masked_scatter(held, torch.rand(len(strata), generator=random) < chance)
