@@ -1,10 +1,12 @@
 """Fits the evidence on all rows, and takes its scale from fits that each left a fold out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from natpn_head.basics.settings import Settings
 from natpn_head.data.rows import Reading, at_most
 from natpn_head.density.bank import vote_logits
 from natpn_head.density.latent_map import LatentMap, column_scales, directions
@@ -40,79 +42,100 @@ class CrossFit:
 
 
 def cross_fit(sample: Sample, folds: Folds, context: Context) -> CrossFit:
-    table, settings, strata = sample.table, context.settings, sample.strata
+    strata, rows = sample.strata, len(sample.table)
     # Classes of one or two rows show nothing of the spread within a class.
-    is_crowded = bool((strata.bincount()[strata] >= 3).float().mean() >= 0.5)
-    by_class = is_crowded and len(strata.unique()) > 1
-    if not folds.count and len(table) > 1:
+    by_class = len(strata.unique()) > 1 and (strata.bincount()[strata] >= 3).float().mean() >= 0.5
+    if not folds.count and rows > 1:
         # No row can be spared for thresholds, but a scale from rows seen would refuse all others.
-        count, by_class = min(len(table), FOLDS), False
-        folds = Folds(torch.arange(len(table)) % count, count)
-    classes, is_calibrated = strata if by_class else None, settings.budget == "calibrated"
-    masks = [*folds.training()[: folds.count], torch.ones(len(table), dtype=torch.bool)]
-    banks: list[Fitted | None] = [None] * len(masks)
-    view_shares, votes, half_votes = torch.ones(1), None, None
-    halves = list(folds.halves) if by_class and folds.halves is not None else []
-    if is_calibrated:
-        found, view_shares = fit_banks(sample, folds, masks + halves, classes, context.random)
-        banks = list(found[: len(masks)])
-    left_out = [folds.scored_by(fold) for fold in range(max(folds.count, 1))]
-    order = torch.cat(left_out).argsort()
-    if banks[0] is not None and banks[0].bank.votes is not None:
-        pairs = [(fit.bank, table.take(rows)) for fit, rows in zip(found, left_out, strict=False)]
-        votes = torch.cat([bank(rows.latent, rows.layers).votes for bank, rows in pairs])[order]
-        if halves:
-            scored = table.take(folds.scored)
-            both = [fit.bank(scored.latent, scored.layers).votes for fit in found[-2:]]
-            half_votes = folds.across_halves(torch.stack(both))
-    typical_votes = None if votes is None else _typical(votes, strata[folds.scored])
+        folds, by_class = Folds(torch.arange(rows) % FOLDS, min(rows, FOLDS)), False
+    return _CrossFitter(sample, folds, strata if by_class else None, context).result()
 
-    each: list[Evidence] = []
-    for fold, (mask, fitted) in enumerate(zip(masks, banks, strict=True)):
-        rows = mask.nonzero()[:, 0] if fitted is None else fitted.rows
-        # A density is shipped as the first fold fitted it: on all rows it would have another scale.
-        is_shipped = bool(each) and fold == folds.count
-        latent_map = (
-            each[0].latent_map if is_shipped else _latent_map(sample, mask, by_class, context)
-        )
-        training = Training(
-            rows=table.take(rows),
-            is_embedding=sample.is_embedding(),
-            classes=None if classes is None else classes[rows],
-            has_class_logits=bool(sample.classes) and table.logits is not None,
-            strays=sample.strays,
-            bank=None if fitted is None else fitted.bank,
-            view_shares=view_shares,
-            typical_votes=typical_votes,
-            latent_map=None if is_shipped else latent_map,
-            validation=folds.beside(fold)[rows],
-            settings=settings,
-            random=context.random,
-        )
-        kinds = [kind for kind in TERMS if is_calibrated or kind.is_in_density]
-        terms = [term for kind in kinds if (term := kind.fit(training)) is not None]
-        terms = [each[0].terms[0], *terms] if is_shipped and latent_map else terms
-        weights = torch.ones(len(terms))
-        each.append(Evidence(terms, latent_map, weights, torch.zeros(()), training.bank))
-        if isinstance(terms[0], LatentDensity):  # the first fold decides if learned layers help
-            settings = replace(settings, flow_layers=len(terms[0].density.layers))
 
-    evidence = each[-1].requires_grad_(False)
-    parts = [
-        _scores(own, evidence, table.take(rows)) for own, rows in zip(each, left_out, strict=False)
-    ]
-    scores = torch.cat(parts)[order]
-    if is_calibrated:
-        shares = shares_of(
-            0 if votes is None else sample.classes, sample.is_embedding(), table.latent.shape[1]
-        )
-        evidence, scores = weighed(evidence, scores, shares, int(sample.totals().sum()))
-        if sample.strays is not None:
-            _weigh_strays(evidence, scores, sample.strays)
-    else:
-        evidence.offset += BUDGETS[settings.budget] * evidence.terms[0].density.base.weight.shape[1]
-    logits = [None if x is None else vote_logits(x) for x in (votes, half_votes)]
-    return CrossFit(evidence, scores @ evidence.weights + evidence.offset, *logits)
+class _CrossFitter:
+    """Lists here have an entry for each fold, and then one for all rows."""
+
+    def __init__(
+        self, sample: Sample, folds: Folds, classes: Tensor | None, context: Context
+    ) -> None:
+        self.sample, self.folds, self.classes, self.context = sample, folds, classes, context
+        self.masks = [*folds.training()[: folds.count], torch.ones_like(folds.held)]
+        self.left_out = [folds.scored_by(fold) for fold in range(max(folds.count, 1))]
+        self.is_calibrated = context.settings.budget == "calibrated"
+        self.banks: list[Fitted] = []
+        self.view_shares = torch.ones(1)
+        if self.is_calibrated:  # the halves' banks come last
+            halves = [] if classes is None or folds.halves is None else list(folds.halves)
+            masks = self.masks + halves
+            self.banks, self.view_shares = fit_banks(sample, folds, masks, classes, context.random)
+
+    def result(self) -> CrossFit:
+        sample, (votes, half_votes) = self.sample, self._votes()
+        each = self._evidences(votes)
+        evidence = each[-1].requires_grad_(False)
+        scores = self._out_of_fold(lambda fold, rows: _scores(each[fold], evidence, rows))
+        if self.is_calibrated:
+            voting, width = 0 if votes is None else sample.classes, sample.table.latent.shape[1]
+            shares = shares_of(voting, sample.is_embedding(), width)
+            evidence, scores = weighed(evidence, scores, shares, int(sample.totals().sum()))
+            if sample.strays is not None:
+                _weigh_strays(evidence, scores, sample.strays)
+        else:
+            width = evidence.terms[0].density.base.weight.shape[1]
+            evidence.offset += BUDGETS[self.context.settings.budget] * width
+        logits = [None if x is None else vote_logits(x) for x in (votes, half_votes)]
+        return CrossFit(evidence, scores @ evidence.weights + evidence.offset, *logits)
+
+    def _out_of_fold(self, score: Callable[[int, Reading], Tensor]) -> Tensor:
+        """For the scored rows, in their order."""
+        parts = [score(i, self.sample.table.take(rows)) for i, rows in enumerate(self.left_out)]
+        return torch.cat(parts)[torch.cat(self.left_out).argsort()]
+
+    def _votes(self) -> tuple[Tensor | None, Tensor | None]:
+        """For the scored rows: their folds' votes, and those of the halves that they are not in."""
+
+        def votes_of(place: int, rows: Reading) -> Tensor:
+            return torch.as_tensor(self.banks[place].bank(rows.latent, rows.layers).votes)
+
+        if not self.banks or self.banks[0].bank.votes is None:
+            return None, None
+        if self.folds.halves is None:
+            return self._out_of_fold(votes_of), None
+        scored = self.sample.table.take(self.folds.scored)
+        per_half = torch.stack([votes_of(-2, scored), votes_of(-1, scored)])
+        return self._out_of_fold(votes_of), self.folds.across_halves(per_half)
+
+    def _evidences(self, votes: Tensor | None) -> list[Evidence]:
+        sample, settings, classes = self.sample, self.context.settings, self.classes
+        kinds = [kind for kind in TERMS if self.is_calibrated or kind.is_in_density]
+        typical = None if votes is None else _typical(votes, sample.strata[self.folds.scored])
+        each: list[Evidence] = []
+        for fold, mask in enumerate(self.masks):
+            bank = self.banks[fold].bank if self.banks else None
+            rows = self.banks[fold].rows if self.banks else mask.nonzero()[:, 0]
+            # The first fold's density is shipped: one on all rows would have another scale.
+            borrows = fold == self.folds.count > 0 and each[0].latent_map is not None
+            own_map = None if borrows else _latent_map(sample, mask, classes is not None, settings)
+            training = Training(
+                rows=sample.table.take(rows),
+                is_embedding=sample.is_embedding(),
+                classes=None if classes is None else classes[rows],
+                has_class_logits=bool(sample.classes) and sample.table.logits is not None,
+                strays=sample.strays,
+                bank=bank,
+                view_shares=self.view_shares,
+                typical_votes=typical,
+                latent_map=own_map,
+                validation=self.folds.beside(fold)[rows],
+                settings=settings,
+                random=self.context.random,
+            )
+            terms = [each[0].terms[0]] if borrows else []
+            terms += [term for kind in kinds if (term := kind.fit(training)) is not None]
+            latent_map = each[0].latent_map if borrows else own_map
+            each.append(Evidence(terms, latent_map, torch.ones(len(terms)), torch.zeros(()), bank))
+            if isinstance(terms[0], LatentDensity):  # the first fold decides if learned layers help
+                settings = replace(settings, flow_layers=len(terms[0].density.layers))
+        return each
 
 
 @torch.no_grad()
@@ -130,9 +153,11 @@ def _typical(votes: Tensor, classes: Tensor) -> Tensor:
     return ((sums + PSEUDO_ROWS * mean) / (counts + PSEUDO_ROWS)).clamp(min=LEAST_VOTE * mean)
 
 
-def _latent_map(sample: Sample, rows: Tensor, by_class: bool, context: Context) -> LatentMap | None:
+def _latent_map(
+    sample: Sample, rows: Tensor, by_class: bool, settings: Settings
+) -> LatentMap | None:
     """A density over the latent adds nothing to the bank, so it is fitted only on request."""
-    settings, unit = context.settings, sample.is_embedding()
+    unit = sample.is_embedding()
     if settings.budget == "calibrated" and not (settings.flow_layers or settings.latent_dim):
         return None
     latent = sample.table.latent[rows]
