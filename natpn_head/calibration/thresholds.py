@@ -34,7 +34,7 @@ def rows_needed(false_alarm: float) -> int:
 class Calibration(Part):
     """`guaranteed` says that the rows were fresh ones given to `calibrate`, not cross-fitted.
 
-    Rows are ranked by their log evidence plus their predicted class's entry in `allowances`.
+    Rows are ranked by their log evidence plus the allowance of their class, if that is rare.
     `sharpening` multiplies a kept classifier's logits, so that its confidence is calibrated.
     `doubt` is the deviation behind credible intervals, on the family's open scale.
     """
@@ -44,7 +44,7 @@ class Calibration(Part):
     nonconformity: Tensor  # (labelled rows, *shape), ascending
     floors: Tensor  # for the evidence, the shift score and the confidence
     signals: Tensor  # (rows, sum of signal_widths)
-    allowances: Tensor | None  # (C,)
+    allowances: Tensor | None  # (2, C): allowances, and log rarities
     doubt: Tensor | None  # (*shape)
     outcomes: Tensor | None  # (labelled rows, 2): the confidence, and 1 where the class was right
 
@@ -165,7 +165,9 @@ def sharpened(estimate: Tensor, factor: float | None) -> Tensor:
 def _allowing(scores: Scores, allowances: Tensor | None) -> Tensor:
     if allowances is None:
         return scores.log_evidence
-    return scores.log_evidence + allowances[scores.value].to(scores.log_evidence.dtype)
+    # The likeliest class if all were equally common, since a rare one is seldom the prediction.
+    likeliest = (scores.estimate + allowances[1]).argmax(-1)
+    return scores.log_evidence + allowances[0][likeliest].to(scores.log_evidence.dtype)
 
 
 def _outcomes(family: Family, rows: Scores, targets: Tensor) -> Tensor | None:

@@ -6,6 +6,7 @@ import json
 import logging
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +45,8 @@ class Graph(nn.Module):
             reading = self.adapter.read(batch, head.labels.per_position, head.shift is not None)
         scores = head.score(reading)
         outputs: dict[str, Any] = {"value": scores.value}
-        estimate = sharpened(scores.estimate, head.calibration.sharpening)
-        if (probs := family.probs(estimate, scores.log_evidence)) is not None:
+        scores = replace(scores, estimate=sharpened(scores.estimate, head.calibration.sharpening))
+        if (probs := family.probs(scores.estimate, scores.log_evidence)) is not None:
             outputs |= {"probs": probs, "confidence": family.confidence(probs)}
         return outputs | {
             "log_evidence": scores.log_evidence,

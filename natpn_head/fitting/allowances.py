@@ -17,7 +17,7 @@ TREND_ROWS = 2.0
 
 
 def allowances_of(fitted: Fit) -> Tensor | None:
-    """(C,) amounts to add to the log evidence before it is ranked. None if no class is rare."""
+    """(2, C): each class's allowance of log evidence, and its log rarity. None if none is rare."""
     sample, rows = fitted.sample, fitted.held_out
     targets = sample.strata[fitted.rows]
     if not sample.classes or len(rows) < 2:
@@ -39,4 +39,5 @@ def allowances_of(fitted: Fit) -> Tensor | None:
     variance = mean_by_class((lacks - lack[targets]).square(), common.var().expand_as(lack))
     # With few rows the class's mean is unsure too, which widens its tail.
     deviation = (variance * (1 + 1 / counts.clamp(min=1))).sqrt()
-    return (lack + TAIL * (deviation - common.std())).clamp(min=0) * is_rare
+    allowances = (lack + TAIL * (deviation - common.std())).clamp(min=0)
+    return torch.stack([allowances, rarity]) * is_rare
