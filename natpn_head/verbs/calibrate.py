@@ -25,8 +25,8 @@ from natpn_head.families import Family
 from natpn_head.fitting.decoder import smoothed_mean
 from natpn_head.verbs.scorers import Scorer
 
-# A class is missed if the training rows' shares would have given it this many rows.
-EXPECTED_ROWS = 3
+# How seldom a random sample may be said to lack a class.
+CHANCE_OF_LACK = 0.01
 
 
 def calibrate(
@@ -113,7 +113,7 @@ def _warn_of_weak_rows(scorer: Scorer, scores: Scores, distinct: int) -> None:
         # Without labels, the predictions show which classes are there.
         found = rows.value if rows.targets is None else rows.with_labels()[1]
         totals = torch.ones(classes) if sample is None else sample.totals()
-        is_due = len(found) * totals / totals.sum() >= EXPECTED_ROWS
+        is_due = len(found) * totals / totals.sum() >= math.log(classes / CHANCE_OF_LACK)
         is_absent = found.bincount(minlength=classes) == 0
         if (is_due & is_absent).any():
             names = scorer.labels.only(is_absent.nonzero()[:, 0].tolist()).classes
