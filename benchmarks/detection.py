@@ -19,7 +19,7 @@ from tasks import ASIDE, FEW, HIDDEN, KEPT, MAIN, OTHER, Split, Task, all_tasks,
 import natpn_head as natpn
 from natpn_head.evaluation.metrics import aurc, auroc, ece
 
-OURS, PAPER, RELEASED = "**natpn-head**", "our paper preset", "our first release"
+OURS, PAPER = "**natpn-head**", "our paper preset"
 HINDSIGHT = "best peer of each task"
 GROUPS = {"main": MAIN, "few": FEW, "kept": KEPT, "other": OTHER, "aside": ASIDE}
 FIGURES = ["auroc", "aurc", "accuracy", "log loss", "ece"]
@@ -62,21 +62,17 @@ def run_ours(name: str, split: Split, config: natpn.HeadConfig | None = None) ->
     return measure(split, [result], by_confidence=True)
 
 
-def cached(folder: str, key: str, run: Callable[[], list[dict]] | None) -> list[dict]:
-    """The figures kept on disk. Missing ones come from `run`, if there is one."""
+def cached(folder: str, key: str, run: Callable[[], list[dict]]) -> list[dict]:
+    """The figures kept on disk. Missing ones come from `run`."""
     path = CACHE / folder / f"{key}.json"
-    if run is not None and not path.exists():
-        rows = run()
+    if not path.exists():
         path.parent.mkdir(exist_ok=True)
-        path.write_text(json.dumps(rows))
-    return json.loads(path.read_text()) if path.exists() else []
+        path.write_text(json.dumps(run()))
+    return json.loads(path.read_text())
 
 
 def run_task(data: Path, task: Task, seed: int, with_paper: bool) -> list[dict]:
-    """The peers are slow and do not change, so their figures are kept with the features.
-
-    Those of the first release are shown where the cache has them.
-    """
+    """The peers are slow and do not change, so their figures are kept with the features."""
     split, key = load_split(data, task, seed), f"{task}, split {seed}"
     rows = run_ours(OURS, split)
     print(key, *(f"{row['auroc']:.3f}" for row in rows), flush=True)
@@ -84,7 +80,6 @@ def run_task(data: Path, task: Task, seed: int, with_paper: bool) -> list[dict]:
     if with_paper:
         paper = natpn.HeadConfig.paper(epochs=40)
         rows += cached("paper", key, lambda: run_ours(PAPER, split, paper))
-    rows += cached("released", key, None)
     return [row | {"group": task.group, "task": str(task), "seed": seed} for row in rows]
 
 
@@ -97,7 +92,7 @@ def summarise(runs: pd.DataFrame, write: bool) -> None:
     pairs = runs.groupby(["group", "task", "against", "method"], sort=False)
     means, spreads = pairs[FIGURES].mean(), 100 * pairs["auroc"].std()
     aurocs = 100 * means["auroc"].unstack(sort=False)
-    peers = aurocs.drop(columns=[OURS, PAPER, RELEASED], errors="ignore")
+    peers = aurocs.drop(columns=[OURS, PAPER], errors="ignore")
     by_group = aurocs.assign(**{HINDSIGHT: peers.max(axis=1)}).groupby("group", sort=False).mean().T
     trained = means.drop(KEPT, level="group", errors="ignore").groupby("method").mean()
     rows = [
@@ -115,7 +110,7 @@ def summarise(runs: pd.DataFrame, write: bool) -> None:
     )
     publish("leads", _leads(means, aurocs, peers), write)
 
-    shown = [OURS, RELEASED, PROBE, "Laplace", "VBLL", "5 MLPs", PAPER]
+    shown = [OURS, PROBE, "Laplace", "VBLL", "5 MLPs", PAPER]
     rows = [
         [name, f"{100 * row['accuracy']:.2f}", f"{row['log loss']:.3f}", f"{100 * row['ece']:.2f}"]
         for name, row in trained.reindex(shown).dropna().iterrows()
@@ -136,7 +131,7 @@ def summarise(runs: pd.DataFrame, write: bool) -> None:
 
 
 def _leads(means: pd.DataFrame, aurocs: pd.DataFrame, peers: pd.DataFrame) -> str:
-    """How far our heads are ahead, in each group, on hidden classes and over all tasks."""
+    """How far our head is ahead, in each group, on hidden classes and over all tasks."""
     groups, kinds = (aurocs.index.get_level_values(name) for name in ("group", "against"))
     selections = {group: groups == group for group in groups.unique()}
     selections["hidden classes"] = kinds.isin([HIDDEN, "in_domain_oos"])
@@ -147,13 +142,13 @@ def _leads(means: pd.DataFrame, aurocs: pd.DataFrame, peers: pd.DataFrame) -> st
         # A peer that cannot run on every task of the selection has no mean to compare with.
         complete = peers[chosen].dropna(axis=1)
         least_area = areas[chosen][complete.columns].mean().min()
-        for head in aurocs.columns.intersection([OURS, RELEASED]) if chosen.any() else ():
-            own = aurocs[chosen][head]
+        if chosen.any():
+            own = aurocs[chosen][OURS]
             gaps = own - peers[chosen].max(axis=1)
             leads = (own.mean() - complete.mean().max(), gaps.mean(), gaps.min())
-            area = f"{areas[chosen][head].mean() / least_area - 1:+.0%}"
-            rows.append([name, head, f"{own.mean():.1f}", *(f"{x:+.1f}" for x in leads), area])
-    header = ["Tasks", "Head", "AUROC", "On the best single peer", "On each task's best"]
+            area = f"{areas[chosen][OURS].mean() / least_area - 1:+.0%}"
+            rows.append([name, f"{own.mean():.1f}", *(f"{x:+.1f}" for x in leads), area])
+    header = ["Tasks", "AUROC", "On the best single peer", "On each task's best"]
     return markdown([*header, "Worst task", "Risk-coverage area, on the best peer's"], rows)
 
 
