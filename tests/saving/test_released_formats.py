@@ -58,13 +58,13 @@ def test_a_released_head_predicts_as_it_did_and_can_learn(fixture):
         assert model.predict(expected["inputs"]).to_records() != p.to_records()
 
 
-@pytest.mark.parametrize("fitted_again", [False, True])
-def test_a_released_state_dict_loads(fitted_again):
-    model = natpn.load(ROOT / "format-1" / "text")
+@pytest.mark.parametrize(("version", "fitted_again"), [(1, False), (1, True), (2, False)])
+def test_a_released_state_dict_loads(version, fitted_again):
+    model = natpn.load(ROOT / f"format-{version}" / "text")
     if fitted_again:
         backbone = text_model(hidden_size=8, num_hidden_layers=1)
         model = natpn.attach(backbone, processor=tokenizer()).fit(*sentences(60), **QUIET)
-    saved = load_file(ROOT / "format-1" / "state-dict.safetensors")
+    saved = load_file(ROOT / f"format-{version}" / "state-dict.safetensors")
     model.unfreeze().load_state_dict(saved)
     for name, parameter in model.named_parameters():
         assert not parameter.requires_grad or torch.equal(parameter, saved[name])
