@@ -73,7 +73,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         elif given := [name for name, x in options.items() if x not in (None, "truncate")]:
             raise ValueError(f"{given[0]}= is for a backbone; pass backbone=, or leave it out.")
         else:
-            model = NatPNHead(task, self.config)
+            # In float32 a row's answer would depend, in its last digits, on its place in the batch.
+            model = NatPNHead(task, self.config).double()
         self.model_ = model.fit(X, y, groups=groups, batch_size=self.batch_size, progress=False)
 
     def __sklearn_tags__(self) -> Any:

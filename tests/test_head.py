@@ -138,6 +138,10 @@ def test_works_where_float64_is_the_default(task):
         head = fit(x[:200], y[:200], task).calibrate(x[200:], y[200:], **QUIET)
         assert head.evaluate(x[200:] + 1e-3, y[200:], **QUIET)["coverage_90"] > 0.85
         assert head.drift(x + 3, **QUIET).drifted
+        assert len(head.explain(x[:2], **QUIET)) == len(head.select(x + 1, 2, **QUIET)) == 2
+        assert len(head.audit()) == 200
+        assert len(head.discover(x + 3, **QUIET).groups) == len(x)
+        head.update(x[:9], y[:9], unfamiliar=x[:9] + 9, **QUIET).predict(x).credible_interval()
         assert head.predict(x).log_evidence.dtype == torch.float64
     finally:
         torch.set_default_dtype(torch.float32)

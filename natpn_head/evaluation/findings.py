@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from natpn_head.basics.precision import float32_by_default
 from natpn_head.data.rows import at_most
 from natpn_head.fitting.sample import Sample
 from natpn_head.labels import Label
@@ -54,6 +55,7 @@ class Findings:
     audit: Callable[[], Audit] | None = field(default=None, repr=False)
 
 
+@float32_by_default()
 def findings_of(
     traffic: Traffic, classes: Tensor, sample: Sample | None, display: Display
 ) -> Findings:

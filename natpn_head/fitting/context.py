@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from natpn_head.basics.precision import float32_by_default
 from natpn_head.basics.settings import Settings
 
 
@@ -27,10 +28,10 @@ class Context:
 @contextmanager
 def training_modes() -> Iterator[None]:
     """Differentiable and float32, whatever the caller's modes, which come back after."""
-    default = torch.get_default_dtype()
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        torch.set_default_dtype(torch.float32)
-        try:
-            yield
-        finally:
-            torch.set_default_dtype(default)
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        float32_by_default(),
+    ):
+        yield

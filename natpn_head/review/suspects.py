@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from natpn_head.basics.notices import warn
+from natpn_head.basics.precision import float32_by_default
 from natpn_head.data.ids import unpacked
 from natpn_head.families import Family
 from natpn_head.fitting.context import Context, training_modes
@@ -28,6 +29,7 @@ RESIDUAL_DEVIATIONS, LABEL_ODDS = 4.0, 50.0
 OVERLAP_SHARE, OVERLAP_ROWS = 0.15, 4
 
 
+@float32_by_default()
 def audit_of(sample: Sample, labels: Labels, family: Family, context: Context) -> Audit:
     table = sample.table
     decoded, is_judged = _cross_fit(sample, family, context)

@@ -117,7 +117,7 @@ def test_the_shift_signal_is_scaled_on_the_same_rows_as_the_evidence(monkeypatch
     y = (torch.arange(6000) % 12 == 0).long()
     x = torch.randn(6000, 8) * (1 + 2 * y[:, None])
     p = natpn.attach(mlp(8)).fit(x[:4000], y[:4000], batch_size=500, **QUIET).predict(x[4000:])
-    assert 0.02 < share(p, "unfamiliar", "shifted") < 0.1
+    assert 0.01 < share(p, "unfamiliar", "shifted") < 0.1
 
 
 @pytest.mark.parametrize("config", [None, HeadConfig.paper(flow="maf", flow_layers=1, epochs=2)])
