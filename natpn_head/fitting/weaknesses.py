@@ -5,6 +5,9 @@ from natpn_head.basics.notices import listed, warn
 from natpn_head.calibration import DEFAULT_FALSE_ALARM, rows_needed
 from natpn_head.fitting.fit import Fit
 
+# Too few rows to set a rare class's allowance, if the usual class has this many times more.
+FEW_ROWS, RARER = 10, 10
+
 
 def warn_of_weaknesses(head: Fit) -> None:
     sample, table, held_out = head.sample, head.sample.table, len(head.held_out)
@@ -21,6 +24,15 @@ def warn_of_weaknesses(head: Fit) -> None:
             warn(
                 f"These classes have a single row: {listed(single)}. Their inputs will often be "
                 "missed or called unfamiliar. Add rows."
+            )
+        totals = sample.totals()
+        is_rare = (
+            (totals > 1) & (totals < FEW_ROWS) & (RARER * totals <= totals[sample.strata].median())
+        )
+        if rare := head.labels.only(is_rare.nonzero()[:, 0].tolist()).classes:
+            warn(
+                f"These classes have under {FEW_ROWS} rows, far fewer than the others: {listed(rare)}. "
+                "Their inputs will often be missed or called unfamiliar. Add rows."
             )
     if not head.network.family.tempered and not table.labelled.any():
         warn(
