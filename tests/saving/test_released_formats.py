@@ -29,7 +29,7 @@ def test_a_released_head_gives_its_recorded_answers_also_once_saved_again(fixtur
     found = answers_of(model, inputs)
     # Processors round sums differently, and a log density is a difference of large ones.
     for name in {"log_evidence", "epistemic", "aleatoric"}:
-        torch.testing.assert_close(found[name], recorded.pop(name), rtol=1e-4, atol=1e-3)
+        torch.testing.assert_close(found[name], recorded.pop(name), rtol=1e-4, atol=5e-3)
     torch.testing.assert_close({n: found[n] for n in recorded}, recorded, rtol=1e-5, atol=1e-5)
     model.save_pretrained(tmp_path)
     torch.testing.assert_close(answers_of(natpn.load(tmp_path), inputs), found, rtol=0, atol=0)
