@@ -18,6 +18,8 @@ MIN_EMBEDDING_WIDTH = 128
 MAX_EMBEDDING_IMBALANCE = 30.0
 # A column that is rarely non-zero has a tiny deviation; its range says more.
 DEVIATIONS_PER_RANGE = 8.0
+# How far eigenvalues move towards their mean. Columns of a table need little.
+EMBEDDING_SHRINKAGE, TABLE_SHRINKAGE = 0.5, 0.05
 
 
 def is_embedding(features: Tensor) -> bool:

@@ -12,6 +12,7 @@ from natpn_head.families.categorical import CategoricalFamily
 from natpn_head.fitting.decoder import Design, fit_decoders
 from natpn_head.fitting.folds import make_folds
 from natpn_head.fitting.sample import Sample
+from natpn_head.review.space import nearest
 
 MAX_ROWS, GUIDES = 20_000, 10
 
@@ -42,20 +43,21 @@ def _by_distance(sample: Sample, queries: Reading) -> Scored:
         variances, axes = principal_axes(moments.scatter / len(rows))
         ridge = min(rows.shape[1] / (10 * len(rows)), 1) if is_shrunk else 1e-4
         whitening = axes / (variances + ridge * variances.mean() + 1e-12).sqrt()
-        return _nearest(asked @ whitening, moments.means[moments.counts > 0] @ whitening).square()
+        means = moments.means[moments.counts > 0] @ whitening
+        return nearest(asked @ whitening, means, 1)[0][:, 0].square()
 
     table, strata = sample.table, sample.strata
     last = prepared(table.latent, queries.latent)
     yield "Mahalanobis++", -mahalanobis(*last, strata, is_shrunk=False)
-    yield "kNN", -_nearest(last[1], last[0])
-    nearest = mahalanobis(*last, strata)
+    yield "kNN", -nearest(last[1], last[0], 1)[0][:, 0]
+    to_classes = mahalanobis(*last, strata)
     if sample.classes:
-        yield "relative Mahalanobis", mahalanobis(*last, 0 * strata) - nearest
+        yield "relative Mahalanobis", mahalanobis(*last, 0 * strata) - to_classes
     if table.layers is not None and queries.layers is not None:
         layers = zip(table.layers.float().unbind(1), queries.layers.unbind(1), strict=True)
         yield (
             "multi Mahalanobis",
-            -nearest - sum(mahalanobis(*prepared(*x), strata) for x in layers),
+            -to_classes - sum(mahalanobis(*prepared(*x), strata) for x in layers),
         )
 
 
@@ -89,7 +91,3 @@ def _by_logits(sample: Sample, queries: Reading, random: Generator) -> Scored:
         top, which = logits.max(1, keepdim=True)
         gaps = (top - logits) / torch.cdist(weight, weight)[which[:, 0]].clamp(min=1e-12)
         yield "fDBD", gaps.sum(1) / asked.norm(dim=1).clamp(min=1e-12)
-
-
-def _nearest(queries: Tensor, points: Tensor) -> Tensor:
-    return torch.cat([torch.cdist(part, points).amin(1) for part in queries.split(512)])

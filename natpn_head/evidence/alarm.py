@@ -13,9 +13,6 @@ ALARM_FROM = 1.5
 class Alarm(Term):
     name = "alarm"
 
-    def __init__(self) -> None:
-        super().__init__()
-
     @classmethod
     def fit(cls, training: Training) -> Self:
         return cls()

@@ -10,9 +10,6 @@ from natpn_head.evidence.term import Term, Training, Views
 class Cosine(Term):
     name = "cosine"
 
-    def __init__(self) -> None:
-        super().__init__()
-
     @classmethod
     def fit(cls, training: Training) -> Self:
         return cls()

@@ -64,6 +64,10 @@ class Term(Part, ABC):
     # Whether it is part of the latent's normalized density, to which a certainty budget applies.
     is_in_density: ClassVar[bool] = False
 
+    def __init__(self) -> None:
+        """A term is saved as its arguments, so one that needs none must not inherit *args."""
+        super().__init__()
+
     @classmethod
     def fit(cls, training: Training) -> Self | None:
         """None where the term does not apply to such rows."""

@@ -28,11 +28,10 @@ SEPARATION_POWER, LATENT_FAVOUR = 4.0, 1.5
 
 @dataclass(frozen=True)
 class Fitted:
-    """A bank, the indices of the rows that it saw, and how many rows each of them stands for."""
+    """A bank, and the indices of the rows that it saw."""
 
     bank: Bank
     rows: Tensor
-    weights: Tensor
 
 
 def fit_banks(
@@ -84,7 +83,7 @@ def fit_banks(
         if classes is not None and sample.classes <= MOST_CENTRES:
             wanted = functional.one_hot(classes[rows], sample.classes)
             bank = bank.replace(votes=_votes(bank, views_of(rows), wanted, weights))
-        banks.append(Fitted(bank, rows, weights))
+        banks.append(Fitted(bank, rows))
     return banks, shares
 
 

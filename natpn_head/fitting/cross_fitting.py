@@ -9,7 +9,13 @@ from torch import Tensor
 from natpn_head.basics.settings import Settings
 from natpn_head.data.rows import Reading, at_most
 from natpn_head.density.bank import vote_logits
-from natpn_head.density.latent_map import LatentMap, column_scales, directions
+from natpn_head.density.latent_map import (
+    EMBEDDING_SHRINKAGE,
+    TABLE_SHRINKAGE,
+    LatentMap,
+    column_scales,
+    directions,
+)
 from natpn_head.density.moments import Moments, tame_deviation
 from natpn_head.evidence import BUDGETS, TERMS, Evidence, Training
 from natpn_head.evidence.latent import LatentDensity
@@ -21,8 +27,6 @@ from natpn_head.fitting.folds import FOLDS, Folds
 from natpn_head.fitting.sample import Sample
 from natpn_head.fitting.shares import shares_of
 
-# How far the latent map's eigenvalues move towards their mean. Columns of a table need little.
-EMBEDDING_SHRINKAGE, TABLE_SHRINKAGE = 0.5, 0.05
 # A class's typical vote counts this many rows of the overall mean, and is at least this share of it.
 PSEUDO_ROWS, LEAST_VOTE = 10, 0.5
 # In deviations of the evidence; left-out strays choose among them.

@@ -22,8 +22,6 @@ BLIND_STEPS = 5
 MAX_WORK = 4e10
 SHARPENINGS = [2 ** (step / 2) for step in range(-2, 11)]
 
-Loss = Callable[[Tensor, Tensor], Tensor]
-
 
 @dataclass(frozen=True)
 class Decoders:

@@ -6,12 +6,16 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from natpn_head.density.latent_map import LatentMap, column_scales, directions
+from natpn_head.density.latent_map import (
+    EMBEDDING_SHRINKAGE,
+    TABLE_SHRINKAGE,
+    LatentMap,
+    column_scales,
+    directions,
+)
 from natpn_head.density.moments import Moments
 from natpn_head.fitting.sample import Sample
 
-# How far eigenvalues move towards their mean. Columns of a table need little.
-EMBEDDING_SHRINKAGE, TABLE_SHRINKAGE = 0.5, 0.05
 QUERIES_AT_ONCE = 512
 
 

@@ -77,10 +77,12 @@ def _cross_fit(
     if not folds.count and table.logits is None:
         warn("The rows or groups are too few to hold some out, so no label can be judged.")
 
+    design = training_modes()(Design)(sample)
+
     @training_modes()
     def decoded(trusted: Tensor) -> Tensor:
         own = replace(sample, table=replace(table, labelled=trusted))
-        return fit_decoders(family, Design(own), own, folds, random).outputs.detach()
+        return fit_decoders(family, design, own, folds, random).outputs.detach()
 
     return decoded, table.labelled & (folds.held | (table.logits is not None))
 
