@@ -1,0 +1,1 @@
+"""Other ways than PyTorch to run a backbone and a head."""
