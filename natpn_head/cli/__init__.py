@@ -7,9 +7,12 @@ import warnings
 from functools import partial
 from typing import Any
 
+from natpn_head.cli import serve
 from natpn_head.cli.app import app
 
 DEBUG = "NATPN_DEBUG"
+
+app.command()(serve.serve)
 
 
 def main(arguments: list[str] | None = None) -> None:

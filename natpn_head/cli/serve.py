@@ -1,0 +1,49 @@
+"""`natpn serve` and its flags."""
+
+import os
+from typing import Annotated
+
+import typer
+
+import natpn_head as natpn
+from natpn_head.basics.notices import require
+from natpn_head.cli.app import Backbone, Device, Head
+from natpn_head.serving.options import MEGABYTE, Options
+
+TOKEN = "NATPN_SERVE_TOKEN"
+
+
+def serve(
+    head: Head,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    host: Annotated[
+        str, typer.Option(help="The address to listen on; 0.0.0.0 lets other machines in.")
+    ] = "127.0.0.1",
+    token: Annotated[
+        str | None, typer.Option(help=f"A bearer token that requests must carry. [env: {TOKEN}]")
+    ] = None,
+    batch_size: Annotated[
+        int | None,
+        typer.Option(min=1, help="Inputs per pass of the backbone. [default: 8 on a CPU, else 32]"),
+    ] = None,
+    max_body: Annotated[
+        int, typer.Option(min=1, metavar="MB", help="The largest request.")
+    ] = Options.max_body // MEGABYTE,
+    max_queue: Annotated[
+        int, typer.Option(min=1, help="The most inputs that may wait.")
+    ] = Options.max_queue,
+    drift_window: Annotated[
+        int, typer.Option(min=0, help="How many recent inputs to keep for drift; 0 keeps none.")
+    ] = Options.drift_window,
+    device: Device = "cpu",
+    backbone: Backbone = None,
+) -> None:
+    """Answer POST /predict over HTTP."""
+    token = os.environ.get(TOKEN) if token is None else token
+    options = Options(token, batch_size, max_body * MEGABYTE, max_queue, drift_window)
+    for module in ("fastapi", "prometheus_client", "uvicorn"):
+        require(module, "serve")
+    from natpn_head.serving import server
+
+    with server.reserve(host, port) as listener:  # before the slow work
+        server.run(natpn.load(head, backbone).to(device), listener, options)

@@ -1,0 +1,1 @@
+"""Predicts and fits across machines, on Ray Data."""

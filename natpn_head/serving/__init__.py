@@ -1,0 +1,1 @@
+"""What `natpn serve` runs. It needs the `serve` extra."""

@@ -1,0 +1,65 @@
+"""Answers several requests with one call of `predict`."""
+
+import itertools
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from natpn_head.predictor import Predictor
+
+EXPLAINED = ("reason", "signals", "neighbours")
+
+
+@dataclass(frozen=True)
+class Question:
+    """One request's inputs. `size` is that of its body, in bytes."""
+
+    inputs: list[Any]
+    explains: bool
+    size: int
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`truncated` has the places of the inputs that were cut."""
+
+    records: list[dict[str, Any]]
+    truncated: list[int]
+
+
+def answer_each(
+    model: Predictor, batch_size: int, questions: list[Question]
+) -> list[Answer | Exception]:
+    """If they fail together they are halved, until only those at fault get an error."""
+    try:
+        return list(_answer_together(model, batch_size, questions))
+    except Exception as error:
+        if len(questions) == 1:
+            return [error]
+    halves = questions[: len(questions) // 2], questions[len(questions) // 2 :]
+    return [found for half in halves for found in answer_each(model, batch_size, half)]
+
+
+def _answer_together(model: Predictor, batch_size: int, questions: list[Question]) -> list[Answer]:
+    inputs = [item for question in questions for item in question.inputs]
+    prediction = model.predict(inputs, batch_size=batch_size, progress=False)
+    records, cut = prediction.to_records(), prediction.truncated.tolist()
+    asks = [question.explains for question in questions for _ in question.inputs]
+    if any(asks):
+        wanted = list(itertools.compress(inputs, asks))
+        reasons = model.explain(wanted, batch_size=batch_size, progress=False).to_records()
+        for record, why in zip(itertools.compress(records, asks), reasons, strict=True):
+            record |= {name: why[name] for name in EXPLAINED}
+    ends = itertools.accumulate((len(question.inputs) for question in questions), initial=0)
+    return [
+        Answer(records[start:stop], [row for row, is_cut in enumerate(cut[start:stop]) if is_cut])
+        for start, stop in itertools.pairwise(ends)
+    ]
+
+
+def strict_json(value: Any) -> str:
+    """With null for NaN and the infinities, which JSON lacks."""
+    try:
+        return json.dumps(value, allow_nan=False)
+    except ValueError:
+        return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None))

@@ -1,0 +1,198 @@
+"""Turns a request's JSON into inputs.
+
+Adapters for pictures and sound take a string for a path, and some fetch a URL. So a string is
+passed on only to a model that is known to read it as text.
+"""
+
+import base64
+import io
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from natpn_head.basics.limits import check_same_width
+from natpn_head.basics.notices import listed
+from natpn_head.encoding.encoder import Backbone
+from natpn_head.predictor import Predictor
+from natpn_head.verbs.scorers import OneScorer
+
+# Of Pillow's other formats, EPS is a program and can name files.
+PICTURE_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
+# Hours of silence fit into a small file.
+MAX_SOUND_SECONDS, MAX_SOUND_RATE, MAX_SOUND_SAMPLES = 300, 384_000, 30_000_000
+DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
+USAGE = 'Send {"inputs": [...]}, with "explain": true for explanations.'
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What a model takes: a `name`, one input's JSON `schema`, and the function that reads it."""
+
+    name: str
+    schema: dict[str, Any]
+    read: Callable[[Any], Any]
+
+    def read_all(self, items: list[Any]) -> list[Any]:
+        inputs = []
+        for row, item in enumerate(items):
+            try:
+                inputs.append(self.read(item))
+            except ValueError as error:
+                raise ValueError(f"Row {row}: {error}") from error
+        return inputs
+
+
+def parse_body(body: bytes) -> tuple[list[Any], bool]:
+    """A request's inputs, still as JSON, and whether it asks for explanations."""
+    try:
+        found = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"The body is not JSON: {error}. {USAGE}") from error
+    if not isinstance(found, dict) or not isinstance(found.get("inputs"), list):
+        raise ValueError(f"The body has no list of inputs. {USAGE}")
+    if unknown := [name for name in found if name not in ("inputs", "explain")]:
+        raise ValueError(f"The field {unknown[0]!r:.60} is unknown. {USAGE}")
+    if not isinstance(explains := found.get("explain", False), bool):
+        raise ValueError(f'"explain" must be true or false, not {explains!r:.60}.')
+    return found["inputs"], explains
+
+
+def kind_of(model: Predictor) -> Kind:
+    kinds = [_kind(member) for member in model._scorer().members]
+    if len(names := sorted({kind.name for kind in kinds})) > 1:
+        raise ValueError(f"This ensemble's members take {listed(names)}; a server takes one kind.")
+    return kinds[0]
+
+
+def _kind(member: OneScorer) -> Kind:
+    columns, numbers = member.state.columns, {"type": "array", "items": {"type": "number"}}
+    is_whole = not member.labels.per_position
+    if isinstance(member.encoder, Backbone):
+        adapter = member.encoder.adapter
+        modality = adapter.plan.get("modality")
+        file = {"type": "string", "contentEncoding": "base64"}
+        if adapter.takes_images():
+            return Kind("pictures", file, _picture)
+        if modality == "audio":
+            return Kind("sounds", file, _sound)
+        own = getattr(adapter.backbone, "modalities", None)  # a SentenceTransformer's
+        if modality is None and own not in (None, ["text"]):
+            raise ValueError(
+                f"This backbone takes {own}, so it could open a path or a URL from a request. "
+                "Serve a head on a model of texts alone."
+            )
+        if modality == "text" or own == ["text"]:
+            text = {"type": "string"}
+            pair = _object({"text": text, "text_pair": text})
+            other = pair if is_whole else {"type": "array", "items": text}
+            return Kind("texts", {"anyOf": [text, other]}, partial(_text, is_whole))
+        schema: dict[str, Any] = {"type": "array", "items": {}}
+        read = partial(_numbers, columns)
+    else:
+        schema = numbers if is_whole else {"type": "array", "items": numbers}
+        read = partial(_features, columns, member.state.network.width, is_whole)
+    if columns:
+        schema = {"anyOf": [schema, _object({name: {"type": "number"} for name in columns})]}
+    return Kind("features", schema, read)
+
+
+def _object(properties: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def _text(is_whole: bool, item: Any) -> Any:
+    if isinstance(item, str):
+        return item
+    if is_whole and isinstance(item, dict) and item.keys() <= {"text", "text_pair"}:
+        text, second = item.get("text"), item.get("text_pair")
+        if isinstance(text, str) and isinstance(second, str | None):
+            return text if second is None else item
+    if not is_whole and isinstance(item, list) and all(isinstance(word, str) for word in item):
+        return item
+    other = '{"text": ..., "text_pair": ...}' if is_whole else "a list of words"
+    raise ValueError(f"This input is {item!r:.60}. Give a string, or {other}.")
+
+
+def _numbers(columns: list[str] | None, item: Any) -> np.ndarray:
+    if columns and isinstance(item, dict):
+        if missing := [name for name in columns if name not in item]:
+            raise ValueError(f"The head was fitted with the columns {listed(missing)}. Add them.")
+        item = [item[name] for name in columns]
+    try:
+        array = np.array(item if isinstance(item, list) else [])
+    except ValueError:  # lists of unequal lengths
+        array = np.array([])
+    if not array.size or array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+        raise ValueError(
+            f"This input is {item!r:.60}. Each of the inputs must be a list of finite numbers."
+        )
+    return array
+
+
+def _features(columns: list[str] | None, width: int, is_whole: bool, item: Any) -> np.ndarray:
+    array = _numbers(columns, item)
+    if is_whole != (array.ndim == 1):
+        wanted = "one list of numbers" if is_whole else "a list of numbers for each position"
+        raise ValueError(f"This input has shape {array.shape}. Give {wanted}.")
+    check_same_width(array.shape[-1], width)
+    return array
+
+
+def _file(item: Any) -> bytes:
+    """From base64 in either alphabet, with or without padding, line breaks and a `data:` prefix."""
+    if isinstance(item, str):
+        prefix = DATA_URL.match(item)
+        text = "".join(item[prefix.end() if prefix else 0 :].split()).rstrip("=")
+        try:
+            return base64.b64decode(text + "=" * (-len(text) % 4), altchars="-_", validate=True)
+        except ValueError:
+            pass
+    raise ValueError(
+        f"This input is {item!r:.60}. Give a file's bytes in base64; no path or URL is opened."
+    )
+
+
+def _picture(item: Any) -> bytes:
+    contents = _file(item)
+    try:
+        Image.open(io.BytesIO(contents), formats=_picture_formats()).close()  # only the header
+    except Image.DecompressionBombError as error:
+        raise ValueError(f"This picture has too many pixels: {error}") from error
+    except Exception as error:  # each of Pillow's decoders fails in its own way
+        raise ValueError(
+            f"This is not the base64 of a picture in {', '.join(_picture_formats())}."
+        ) from error
+    return contents
+
+
+def _picture_formats() -> list[str]:
+    """Those that this build of Pillow reads."""
+    Image.init()
+    return [name for name in PICTURE_FORMATS if name in Image.OPEN]
+
+
+def _sound(item: Any) -> bytes:
+    import soundfile
+
+    contents = _file(item)
+    try:
+        found = soundfile.info(io.BytesIO(contents))
+    except soundfile.LibsndfileError as error:
+        raise ValueError(f"This is not the base64 of a sound file: {error.error_string}") from error
+    if (
+        found.duration > MAX_SOUND_SECONDS
+        or found.samplerate > MAX_SOUND_RATE
+        or found.frames * found.channels > MAX_SOUND_SAMPLES
+    ):
+        raise ValueError(
+            f"This sound has {found.duration:.0f} s at {found.samplerate:,} Hz. The limits are "
+            f"{MAX_SOUND_SECONDS} s, {MAX_SOUND_RATE:,} Hz and {MAX_SOUND_SAMPLES:,} samples over "
+            "all channels; split it or resample it."
+        )
+    return contents

@@ -1,0 +1,45 @@
+"""Describes /predict for OpenAPI. Its inputs are those of the model that is served."""
+
+from typing import Any
+
+from natpn_head.calibration import DECISIONS
+from natpn_head.serving.inputs import Kind
+
+FIELDS = {
+    "value": "The predicted label, labels or mean.",
+    "confidence": "The probability that the value is right; only where there are classes.",
+    "familiarity": "A p-value: about 5% of familiar inputs are at or under 0.05.",
+    "decision": f"One of {', '.join(DECISIONS)}.",
+    "log_evidence": "Higher is more familiar.",
+    "aleatoric": "The entropy of the target's own noise.",
+    "epistemic": "The entropy of the posterior.",
+    "reason": "With explain: why the input got its decision.",
+    "signals": "With explain: per signal, the share of familiar inputs that score as low.",
+    "neighbours": "With explain: the id, label and similarity of the nearest training rows.",
+}
+REFUSALS = {
+    401: "The token is missing or wrong.",
+    408: "The body stalled.",
+    413: "The body is too large, or has too many inputs.",
+    422: "The body or one of its inputs cannot be read.",
+    429: "The queue is full.",
+}
+
+
+def describe_predict(kind: Kind) -> dict[str, Any]:
+    asked = {
+        "inputs": {"type": "array", "items": kind.schema, "description": f"The {kind.name}."},
+        "explain": {"type": "boolean", "default": False},
+    }
+    request = {"type": "object", "properties": asked, "required": ["inputs"]}
+    fields = {name: {"description": meaning} for name, meaning in FIELDS.items()}
+    records = {"type": "array", "items": {"type": "object", "properties": fields}}
+    refusal = {"type": "object", "properties": {"detail": {"type": "string"}}}
+    responses = {"200": {"description": "One record per input, in order.", **_json(records)}}
+    for status, meaning in REFUSALS.items():
+        responses[str(status)] = {"description": meaning, **_json(refusal)}
+    return {"requestBody": {"required": True, **_json(request)}, "responses": responses}
+
+
+def _json(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"content": {"application/json": {"schema": schema}}}

@@ -1,0 +1,81 @@
+"""Keeps the latest inputs, and tests them for drift beside the predictions."""
+
+import asyncio
+import math
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from natpn_head.calibration.drift import Drift
+from natpn_head.serving.options import MEGABYTE
+
+MAX_BYTES = 128 * MEGABYTE
+# A test runs the backbone on every kept input, so a scrape starts one no more often than this.
+REFRESH_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Report:
+    """What the test found in so many `inputs`, or why it could not run."""
+
+    inputs: int
+    found: Drift | Exception
+
+
+class RecentTraffic:
+    """`test` runs in one thread of its own; all else runs in the event loop."""
+
+    def __init__(self, test: Callable[[list[Any]], Drift], most: int) -> None:
+        self._test, self._most = test, most
+        self._kept: deque[tuple[Any, int]] = deque()
+        self._bytes, self._has_changed, self._tested_at = 0, False, -math.inf
+        self._thread = ThreadPoolExecutor(1, "natpn-drift")
+        self._running: asyncio.Future[None] | None = None
+        self.latest: Report | None = None
+
+    def add(self, inputs: list[Any]) -> None:
+        for item in inputs:
+            self._kept.append((item, size := _bytes_of(item)))
+            self._bytes += size
+        while len(self._kept) > self._most or self._bytes > MAX_BYTES:
+            self._bytes -= self._kept.popleft()[1]
+        self._has_changed = True
+
+    async def report(self) -> Report | None:
+        """On all that was answered before this call. Callers who come together share a test."""
+        if self._running is not None:  # it may have missed the latest inputs
+            await asyncio.shield(self._running)
+        if (running := self._running or self._start()) is not None:
+            await asyncio.shield(running)
+        return self.latest
+
+    def refresh(self) -> None:
+        """Starts a test if the last one is old, and does not wait for it."""
+        if self._running is None and time.monotonic() - self._tested_at >= REFRESH_SECONDS:
+            self._start()
+
+    def _start(self) -> asyncio.Future[None] | None:
+        if not self._has_changed or not self._kept:
+            return None
+        inputs = [item for item, _ in self._kept]
+        running = asyncio.create_task(self._run(inputs))
+        self._running, self._has_changed = running, False
+        return running
+
+    async def _run(self, inputs: list[Any]) -> None:
+        found: Drift | Exception
+        try:
+            found = await asyncio.wrap_future(self._thread.submit(self._test, inputs))
+        except Exception as error:
+            found = error
+        self.latest, self._running = Report(len(inputs), found), None
+        self._tested_at = time.monotonic()
+
+
+def _bytes_of(item: Any) -> int:
+    parts = item.values() if isinstance(item, dict) else item if isinstance(item, list) else ()
+    return sys.getsizeof(item) + sum(map(sys.getsizeof, parts))

@@ -1,0 +1,108 @@
+"""A model behind its queue: takes one request from its headers to an answer or a refusal."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from functools import partial
+
+from fastapi import HTTPException, Request
+from starlette.requests import ClientDisconnect
+
+from natpn_head.encoding.encoder import Backbone
+from natpn_head.predictor import Predictor
+from natpn_head.serving.answers import Answer, Question, answer_each
+from natpn_head.serving.batcher import Batcher
+from natpn_head.serving.inputs import kind_of, parse_body
+from natpn_head.serving.metrics import Metrics
+from natpn_head.serving.options import Options
+from natpn_head.serving.recent import RecentTraffic
+
+# The queue holds at most the bytes of this many requests of the largest size.
+QUEUED_BODIES = 16
+# A round has few texts to sort by length, and a CPU pays in full for each padded token.
+CPU_BATCH_SIZE, DEVICE_BATCH_SIZE = 8, 32
+
+log = logging.getLogger("uvicorn.error")
+
+
+class Service:
+    def __init__(self, model: Predictor, options: Options) -> None:
+        self.model, self.options, self.kind = model, options, kind_of(model)
+        scorer = model._scorer()
+        self._encoder, self._can_explain = scorer.members[0].encoder, not scorer.labels.per_position
+        usual = CPU_BATCH_SIZE if self._encoder.device.type == "cpu" else DEVICE_BATCH_SIZE
+        self._batch_size = options.batch_size or usual
+        self.batcher = Batcher(self._answer, options.max_queue, QUEUED_BODIES * options.max_body)
+        drift = partial(model.drift, batch_size=self._batch_size, progress=False)
+        self.recent = RecentTraffic(drift, options.drift_window)
+        self.metrics = Metrics(lambda: self.batcher.inputs, self.recent)
+        self.guarantees = model.guarantees
+
+    def warm_up(self) -> None:
+        """So that the first request does not pay for what is loaded on first use."""
+        if isinstance(self._encoder, Backbone):
+            with suppress(ValueError):  # made-up inputs need not suit every model
+                self.model.predict(self._encoder.adapter.made_up_inputs(), progress=False)
+
+    async def predict(self, request: Request) -> Answer:
+        start = time.perf_counter()
+        question = self._question(await self._body(request))
+        found = await self.batcher.ask(question) if question.inputs else Answer([], [])
+        if isinstance(found, ValueError):
+            raise HTTPException(422, str(found))
+        if isinstance(found, Exception):
+            log.error("The model failed on a request.", exc_info=found)
+            raise HTTPException(
+                500, f"The model failed with a {type(found).__name__}; see the server's log."
+            )
+        self.recent.add(question.inputs)
+        self.metrics.count_answer(found, time.perf_counter() - start)
+        return found
+
+    async def _body(self, request: Request) -> bytes:
+        """What the headers already rule out is refused unread."""
+        declared, body = int(request.headers.get("content-length", 0)), bytearray()
+        self._require_size(declared)
+        self._require_room(1, declared)
+        try:
+            async with asyncio.timeout(self.options.upload_seconds):
+                async for chunk in request.stream():
+                    body += chunk
+                    self._require_size(len(body))
+        except (TimeoutError, ClientDisconnect) as error:
+            message = f"The body did not arrive within {self.options.upload_seconds:g} s."
+            raise HTTPException(408, message, {"Connection": "close"}) from error
+        return bytes(body)
+
+    def _question(self, body: bytes) -> Question:
+        try:
+            items, explains = parse_body(body)
+            if explains and not self._can_explain:
+                raise ValueError("This head predicts per token or pixel, and cannot explain those.")
+            if len(items) > (most := self.options.max_queue):
+                raise HTTPException(
+                    413,
+                    f"There are {len(items):,} inputs; the limit is {most:,}. Send fewer at a time, "
+                    "or raise --max-queue.",
+                )
+            self._require_room(len(items), len(body))
+            return Question(self.kind.read_all(items), explains, len(body))
+        except ValueError as error:
+            raise HTTPException(422, str(error)) from error
+
+    def _require_size(self, size: int) -> None:
+        if size > self.options.max_body:
+            raise HTTPException(
+                413,
+                f"The body is over the limit of {self.options.max_body:,} bytes. Send fewer inputs "
+                "at a time, or raise --max-body.",
+            )
+
+    def _require_room(self, inputs: int, size: int) -> None:
+        if not self.batcher.has_room(inputs, size):
+            raise HTTPException(429, "The queue is full. Try again shortly.", {"Retry-After": "1"})
+
+    def _answer(self, questions: list[Question]) -> list[Answer | Exception]:
+        self.metrics.batches.observe(sum(len(question.inputs) for question in questions))
+        return answer_each(self.model, self._batch_size, questions)

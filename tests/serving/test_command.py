@@ -1,0 +1,98 @@
+"""`natpn serve`, from its flags to its end."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+
+from natpn_head.cli import main
+from natpn_head.serving.options import Options
+from natpn_head.serving.server import warn_if_exposed
+
+# The command, with a `predict` that waits for a line on standard input.
+HELD = """
+import sys
+from natpn_head.cli import main
+from natpn_head.predictor import Predictor
+
+def held(self, *inputs, predict=Predictor.predict, **options):
+    print("held", flush=True)
+    sys.stdin.readline()
+    return predict(self, *inputs, **options)
+
+Predictor.predict = held
+main()
+"""
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def failure(arguments, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(["serve", *map(str, arguments)])
+    assert stop.value.code
+    (line,) = capsys.readouterr().err.splitlines()
+    return line
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM to catch")
+def test_sigterm_finishes_what_was_accepted(head, rows, connect, tmp_path):
+    head.save_pretrained(tmp_path)
+    command = [sys.executable, "-c", HELD, "serve", tmp_path, "--port", "0", "--max-body", "1"]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    environment = os.environ | {"NATPN_SERVE_TOKEN": "sesame"}
+    with subprocess.Popen(command, env=environment, text=True, **pipes) as server:
+        try:
+            line = server.stderr.readline()
+            assert line.startswith("Serving on http://127.0.0.1:")
+            client = connect(line.split()[-1])
+            assert client.ask(rows[:1]).status_code == 401
+            client.headers["Authorization"] = "Bearer sesame"
+            assert client.post("/predict", content=b" " * (2**20 + 1)).status_code == 413
+            asked = [client.ask_later(rows[:1])]
+            assert server.stdout.readline() == "held\n"
+            asked += [client.ask_later([row]) for row in rows[1:9]]
+            client.wait_for("waiting_inputs", 8)
+            server.send_signal(signal.SIGTERM)
+            deadline = time.monotonic() + 60
+            while is_listening(client.base_url.port):
+                assert time.monotonic() < deadline
+                time.sleep(0.02)
+            assert not any(each.done() for each in asked)
+            complaints = server.communicate(timeout=60)[1]
+        finally:
+            server.kill()
+    assert [each.result().json()[0]["value"] for each in asked] == [0, 1, 2] * 3
+    assert (server.returncode, complaints) == (0, "")
+
+
+def test_a_mistake_gets_one_line(capsys, monkeypatch, tmp_path):
+    assert "no folder" in failure([tmp_path / "none", "--port", 0], capsys)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "another --port" in failure([tmp_path, "--port", taken.getsockname()[1]], capsys)
+    monkeypatch.setenv("NATPN_SERVE_TOKEN", "")
+    assert "token is empty" in failure([tmp_path, "--port", 0], capsys)
+    monkeypatch.setitem(sys.modules, "fastapi", None)
+    assert "[serve] extra" in failure([tmp_path, "--port", 0, "--token", "sesame"], capsys)
+
+
+@pytest.mark.filterwarnings("error")
+def test_other_machines_without_a_token_get_a_warning():
+    warn_if_exposed("::1", Options())
+    warn_if_exposed("0.0.0.0", Options(token="sesame"))
+    with pytest.warns(UserWarning, match="Set --token"):
+        warn_if_exposed("0.0.0.0", Options())
+
+
+def test_the_command_line_starts_without_the_extras():
+    code = "import json, sys, natpn_head.cli; print(json.dumps(list(sys.modules)))"
+    loaded = json.loads(subprocess.check_output([sys.executable, "-c", code]))
+    assert not {"fastapi", "uvicorn", "prometheus_client", "ray", "torch"} & set(loaded)
