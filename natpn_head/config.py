@@ -26,7 +26,7 @@ class HeadConfig(Settings):
         entropy_weight: The weight of the posterior's entropy in the Bayesian loss.
         count_family: "poisson", "negative_binomial", or "auto" to let held-out rows choose.
         shift_signal: Whether to fit the signal behind the decision "shifted".
-        autocast: Runs the backbone in bfloat16, in `fit` and ever after.
+        autocast: Runs the backbone in bfloat16, in `fit` and ever after, where the processor has it.
         epochs: The most epochs of gradient training.
         patience: How many epochs without a gain stop it.
         learning_rate: The head's, in gradient training.

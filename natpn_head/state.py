@@ -58,7 +58,7 @@ class FitState(Part):
         return self.replace(watches=(Watch(self._weights()), Watch(encoder.weights())))
 
     def backbone_changed(self, encoder: Encoder, thorough: bool = True) -> bool:
-        return self.watches[1].has_changed(encoder.module, encoder.weights, thorough)
+        return encoder.has_changed(self.watches[1], thorough)
 
     def latents_moved(self, encoder: Encoder, thorough: bool = True) -> bool:
         """Whether the remembered latents may no longer be what the backbone gives."""

@@ -37,6 +37,7 @@ class Calibration(Part):
     Rows are ranked by their log evidence plus the allowance of their class, if that is rare.
     `sharpening` multiplies a kept classifier's logits, so that its confidence is calibrated.
     `doubt` is the deviation behind credible intervals, on the family's open scale.
+    `precision` is what the backbone computed in when the thresholds were set.
     """
 
     name = "calibration"
@@ -62,10 +63,11 @@ class Calibration(Part):
         sharpening: float | None = None,
         doubt: Tensor | None = None,
         outcomes: Tensor | None = None,
+        precision: str | None = None,
     ) -> None:
         super().__init__()
         self.false_alarm, self.max_error, self.guaranteed = false_alarm, max_error, guaranteed
-        self.signal_widths, self.sharpening = signal_widths, sharpening
+        self.signal_widths, self.sharpening, self.precision = signal_widths, sharpening, precision
         self.keep(allowances=allowances, doubt=doubt, outcomes=outcomes)
         self.keep(evidence=evidence, nonconformity=nonconformity, floors=floors, signals=signals)
 

@@ -13,8 +13,9 @@ from natpn_head.adapter import Adapter
 from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Batch, Pass
 from natpn_head.encoding.features import feature_batches
+from natpn_head.encoding.fingerprint import Watch
 from natpn_head.encoding.processes import current_team
-from natpn_head.encoding.reading import check_inputs, read_batches
+from natpn_head.encoding.reading import check_inputs, precision_name, read_batches
 from natpn_head.encoding.unfreezing import Thaw
 from natpn_head.labels import Labels
 
@@ -59,6 +60,14 @@ class Encoder(ABC):
     def weights(self) -> dict[str, Tensor]:
         """The tensors that the readings depend on."""
         return {}
+
+    def has_changed(self, watch: Watch, thorough: bool) -> bool:
+        """Whether the readings come from other weights than the watched ones."""
+        return watch.has_changed(self.module, self.weights, thorough)
+
+    def precision(self) -> str | None:
+        """What the readings are computed in; None for features, which come as they are."""
+        return None
 
 
 class Identity(Encoder):
@@ -135,3 +144,6 @@ class Backbone(Encoder):
 
     def weights(self) -> dict[str, Tensor]:
         return self.adapter.weights()
+
+    def precision(self) -> str:
+        return precision_name(self.adapter, self.autocast)

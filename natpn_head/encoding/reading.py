@@ -1,5 +1,6 @@
 """Runs a frozen backbone over inputs."""
 
+import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -18,9 +19,29 @@ from natpn_head.labels.base import is_sequence
 
 
 def precision(adapter: Adapter, autocast: bool) -> AbstractContextManager[Any]:
-    if not autocast:
+    if not autocast or not has_bfloat16(device := adapter.placement()[0]):
         return nullcontext()
-    return torch.autocast(adapter.placement()[0].type, torch.bfloat16)
+    return torch.autocast(device.type, torch.bfloat16)
+
+
+def precision_name(adapter: Adapter, autocast: bool) -> str:
+    """More than 32 bits count as 32, since they move no threshold."""
+    device, dtype = adapter.placement()
+    if dtype == torch.float64:
+        return "float32"
+    return "bfloat16" if autocast and has_bfloat16(device) else str(dtype).removeprefix("torch.")
+
+
+@torch.compiler.assume_constant_result
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware. Where it is emulated, it is several times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8 or torch.version.hip is not None
+    if device.type != "cpu":
+        return True
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        return bool(torch.cpu._is_avx512_bf16_supported())
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def read_pending(adapter: Adapter, pending: Pending, run: Pass, autocast: bool) -> Reading:
@@ -40,7 +61,7 @@ def read_batches(adapter: Adapter, source: Source, run: Pass, autocast: bool) ->
                 yield pending.with_reading(compute())
                 continue
             if cache is None:  # only now has the adapter made its plan
-                settings = (run.per_position, run.statistics, autocast)
+                settings = (run.per_position, run.statistics, precision_name(adapter, autocast))
                 cache = FeatureCache(run.cache_dir, identity_of(adapter, settings))
             yield pending.with_reading(cache.fetch(pending.keys, compute))
     if truncated:

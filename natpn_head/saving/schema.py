@@ -78,6 +78,7 @@ class Head(Struct, tag_field="kind", tag="head"):
 
 class Model(Head, tag="model"):
     backbone: Backbone
+    backend: str = "torch"
 
 
 class Ensemble(Struct, tag_field="kind", tag="ensemble"):

@@ -67,6 +67,7 @@ def calibrate(
         calibration = calibration.with_confidence_floor(max(floors))
     _warn_of_weak_rows(scorer, scores, len(distinct))
     device = scorer.calibration.floors.device
+    calibration = calibration.replace(precision=scorer.precision())
     return calibration.replace(max_error=max_error, guaranteed=True, sharpening=factor).to(device)
 
 

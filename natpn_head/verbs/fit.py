@@ -161,7 +161,7 @@ def state_of(
         factor *= float((network.family.log_spread - earlier.network.family.log_spread.cpu()).exp())
     held_out = replace(held_out, estimate=sharpened(held_out.estimate, factor))
     calibration = Calibration.of(network.family, held_out, rate, allowances_of(fitted))
-    calibration = calibration.replace(doubt=fitted.doubt)
+    calibration = calibration.replace(doubt=fitted.doubt, precision=encoder.precision())
     if earlier is not None:
         floor = float(earlier.calibration.floors[2])
         calibration = calibration.replace(sharpening=factor).with_confidence_floor(floor)

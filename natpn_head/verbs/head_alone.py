@@ -30,7 +30,8 @@ def head_alone(scorer: OneScorer, encoder: Encoder) -> FitState:
     calibration = calibration.replace(
         signals=calibration.signals[..., : sum(width for _, width in widths)],
         signal_widths=widths,
-        guaranteed=calibration.guaranteed and state.shift is None,
+        guaranteed=scorer.guarantees() is not None and state.shift is None,
+        precision=None,
     )
     state = state.replace(shift=None, calibration=calibration, memory=memory, columns=None)
     return state.replace(is_tuned=False, was_saved_stale=scorer.is_stale()).bound_to(encoder)

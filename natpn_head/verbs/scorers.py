@@ -68,9 +68,16 @@ class Scorer(ABC):
             m.state.head_changed() or m.state.backbone_changed(m.encoder) for m in self.members
         )
 
+    def precision(self) -> str | None:
+        return ", ".join(filter(None, (m.encoder.precision() for m in self.members))) or None
+
+    def has_other_precision(self) -> bool:
+        """Than the one that the thresholds were set at."""
+        return self.calibration.precision not in (None, self.precision())
+
     def guarantees(self) -> dict[str, float | None] | None:
         """The one place that says whether the calibration still holds."""
-        if not self.calibration.guaranteed or self.is_stale():
+        if not self.calibration.guaranteed or self.is_stale() or self.has_other_precision():
             return None
         return {
             "false_alarm": self.calibration.false_alarm,
