@@ -2,9 +2,12 @@
 
 import os
 from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+from natpn_head.basics.notices import warn
 from natpn_head.calibration import Calibration
 from natpn_head.config import HeadConfig
 from natpn_head.encoding.batches import Pass
@@ -20,6 +23,12 @@ from natpn_head.verbs.correct import forget, relabel, rename_labels
 from natpn_head.verbs.fit import fit
 from natpn_head.verbs.refresh import refresh
 from natpn_head.verbs.scorers import OneScorer
+from natpn_head.verbs.together import (
+    first_state,
+    require_same_call,
+    require_same_weights,
+    take_first_weights,
+)
 from natpn_head.verbs.update import remove_labels, update
 
 
@@ -55,6 +64,9 @@ class Learner(Predictor):
     ) -> Self:
         """Fits from scratch; with a frozen backbone, in one pass over the inputs.
 
+        Under torchrun, call `fit`, `update` and `refresh` in every process, with all the rows.
+        The processes share the backbone's work, and all end with rank 0's weights and head.
+
         Args:
             inputs: A list, array, frame, data set or loader.
             labels: One per input, unless the inputs carry them or the classifier is kept.
@@ -69,25 +81,15 @@ class Learner(Predictor):
         >>> natpn.NatPNHead().fit(features, labels).predict([3, 3, 3, 3]).value
         ['high']
         """
-        encoder, folder = (
-            self._encoder(),
-            None if cache_dir is None else Path(cache_dir).expanduser(),
-        )
-        context = Context(self.task, self.head_config, encoder.device, encoder.dtype, progress)
+
+        def fitted(run: Pass) -> FitState:
+            encoder, data = self._encoder(), (inputs, labels, groups, ids, unfamiliar)
+            context = Context(self.task, self.head_config, encoder.device, encoder.dtype, progress)
+            return fit(encoder, self._head, context, *data, train_backbone, run)
+
+        folder = None if cache_dir is None else Path(cache_dir).expanduser()
         run = Pass(batch_size, progress, cache_dir=folder)
-        self._head = fit(
-            encoder,
-            self._head,
-            context,
-            inputs,
-            labels,
-            groups,
-            ids,
-            unfamiliar,
-            train_backbone,
-            run,
-        )
-        return self
+        return self._together("fit", fitted, run, train_backbone)
 
     def update(
         self,
@@ -112,9 +114,11 @@ class Learner(Predictor):
         >>> head.update(features + 20, ["far"] * len(features)).classes
         ['high', 'low', 'far']
         """
-        run = Pass(batch_size, progress)
-        self._head = update(self._scorer(), inputs, labels, groups, ids, unfamiliar, run)
-        return self
+        return self._together(
+            "update",
+            lambda run: update(self._scorer(), inputs, labels, groups, ids, unfamiliar, run),
+            Pass(batch_size, progress),
+        )
 
     def remove_labels(self, labels: Any) -> Self:
         """Forgets some classes, so that their inputs are unfamiliar again.
@@ -195,7 +199,31 @@ class Learner(Predictor):
         >>> head.refresh(fresh_features, labels).predict([3, 3, 3, 3]).decision
         ['accept']
         """
-        self._head = refresh(self._scorer(), inputs, labels, groups, Pass(batch_size, progress))
+        return self._together(
+            "refresh",
+            lambda run: refresh(self._scorer(), inputs, labels, groups, run),
+            Pass(batch_size, progress),
+        )
+
+    def _together(
+        self, name: str, verb: Callable[[Pass], FitState], run: Pass, trains: bool | int = False
+    ) -> Self:
+        """Runs a verb that reads inputs. Several processes start from rank 0's model, and end on it."""
+        encoder = self._encoder()
+        if (team := encoder.team(name)).size == 1:
+            self._head = verb(run)
+            return self
+        call = {"verb": name, "task": self.task, **vars(self.head_config)}
+        call |= {"train_backbone": repr(trains), "batch_size": run.batch_size if trains else None}
+        require_same_call(team, call)
+        take_first_weights(team, encoder)
+        own, self._head = self._head, first_state(team, self._head, encoder)
+        if own is not None and own is not self._head and name != "fit":
+            warn(f"This process had another head than rank 0, whose head {name} now starts from.")
+        state = verb(replace(run, team=team))
+        require_same_weights(team, encoder)
+        # Devices that round differently fit different heads to the same rows.
+        self._head = first_state(team, state, encoder)
         return self
 
     def _state(self) -> FitState:

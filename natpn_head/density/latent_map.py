@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from natpn_head.basics.limits import MIN_SPREAD
 from natpn_head.basics.part import Part
+from natpn_head.basics.precision import decomposable
 from natpn_head.density.moments import Moments
 from natpn_head.density.reductions import length
 
@@ -75,7 +76,7 @@ class LatentMap(Part):
         With `width`, only that many directions of greatest total variance are kept.
         """
         overall = moments.pooled()
-        units = torch.ones(len(moments.scatter)) if scales is None else scales
+        units = moments.scatter.new_ones(len(moments.scatter)) if scales is None else scales
         within, total = (
             part.scatter / units / units[:, None] / moments.counts.sum()
             for part in (moments, overall)
@@ -96,20 +97,21 @@ def leading_directions(
 ) -> tuple[Tensor, Tensor]:
     """Singular values and directions, by a randomized SVD that leaves the global generator alone."""
     if count < min(rows.shape):
-        basis = torch.randn(len(rows), count, generator=random)
+        basis = torch.randn(len(rows), count, generator=random).to(rows.device)
         for _ in range(rounds):
-            basis = torch.linalg.qr(rows @ directions(basis.T @ rows).T).Q
+            basis = torch.linalg.qr(decomposable(rows @ directions(basis.T @ rows).T)).Q.to(rows)
         rows = basis.T @ rows
-    found, singular, _ = torch.linalg.svd(rows.T, full_matrices=False)
-    return singular, found.T
+    found, singular, _ = torch.linalg.svd(decomposable(rows.T), full_matrices=False)
+    return singular.to(rows), found.T.to(rows)
 
 
 def principal_axes(covariance: Tensor) -> tuple[Tensor, Tensor]:
     """Ascending eigenvalues, and eigenvectors as columns."""
+    matrix = decomposable(covariance)
     # Many repeated eigenvalues can defeat float32, with an error or with NaN.
     with contextlib.suppress(RuntimeError):
-        values, vectors = torch.linalg.eigh(covariance)
+        values, vectors = torch.linalg.eigh(matrix)
         if values.isfinite().all() and vectors.isfinite().all():
-            return values.clamp(min=0), vectors
-    values, vectors = torch.linalg.eigh(covariance.double())
+            return values.clamp(min=0).to(covariance), vectors.to(covariance)
+    values, vectors = torch.linalg.eigh(matrix.double())
     return values.clamp(min=0).to(covariance), vectors.to(covariance)

@@ -10,13 +10,19 @@ from torch.nn import functional
 
 def group_means(values: Tensor, groups: Tensor, count: int) -> Tensor:
     """(count, H); zero for an empty group."""
-    sums = values.new_zeros(count, values.shape[1]).index_add_(0, groups, values)
+    sums, groups = values.new_zeros(count, values.shape[1]), groups.to(values.device)
+    if values.device.type == "cpu":
+        sums.index_add_(0, groups, values)
+    else:  # a GPU's `index_add_` sums in any order, and the same seed must give the same head
+        numbers = torch.arange(count, device=values.device)[:, None]
+        for rows, theirs in zip(values.split(4096), groups.split(4096), strict=True):
+            sums += (numbers == theirs).to(values.dtype) @ rows
     return sums / groups.bincount(minlength=count).clamp(min=1)[:, None]
 
 
 def tame_deviation(values: Tensor) -> Tensor:
     """The standard deviation along rows, with the outer 1% pulled in."""
-    low, high = values.quantile(torch.tensor([0.01, 0.99]), dim=0)
+    low, high = values.cpu().quantile(torch.tensor([0.01, 0.99]), dim=0).to(values.device)
     return values.clamp(low, high).std(0, correction=0)
 
 
@@ -30,15 +36,20 @@ class Moments:
 
     @classmethod
     def of(cls, values: Tensor, groups: Tensor, count: int) -> Self:
+        groups = groups.to(values.device)
         means = group_means(values, groups, count)
         residuals = values - means[groups]
         return cls(groups.bincount(minlength=count), means, residuals.T @ residuals)
 
+    def to(self, device: torch.device) -> "Moments":
+        return Moments(self.counts.to(device), self.means.to(device), self.scatter.to(device))
+
     def merge(self, other: "Moments | None") -> "Moments":
+        """On this one's device."""
         if other is None:
             return self
         size = max(len(self.counts), len(other.counts))
-        a, b = self.grown(size), other.grown(size)
+        a, b = self.grown(size), other.to(self.means.device).grown(size)
         counts = a.counts + b.counts
         gap, share = b.means - a.means, (b.counts / counts.clamp(min=1))[:, None]
         between = (gap * share * a.counts[:, None]).T @ gap

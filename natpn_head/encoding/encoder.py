@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Batch, Pass
 from natpn_head.encoding.features import feature_batches
 from natpn_head.encoding.fingerprint import Watch
-from natpn_head.encoding.processes import current_team
+from natpn_head.encoding.processes import ALONE, Team, assemble
 from natpn_head.encoding.reading import check_inputs, precision_name, read_batches
 from natpn_head.encoding.unfreezing import Thaw
 from natpn_head.labels import Labels
@@ -46,8 +46,12 @@ class Encoder(ABC):
         """Those of a kept classifier; empty if it has no names."""
         return None
 
+    def team(self, verb: str) -> Team:
+        """The processes that share the reading for this call."""
+        return ALONE
+
     def for_fitting(self, run: Pass, source: Source) -> Pass:
-        """Checks the inputs before the slow work, and shares it among any processes."""
+        """Checks the inputs before the slow work, which `run.team` shares."""
         return run
 
     def display(self, source: Source, indices: list[int]) -> list[Any]:
@@ -122,16 +126,18 @@ class Backbone(Encoder):
             names = list(range(batch.reading.logits.shape[-1]))
         return kind(per_position=per_position).adopt(names, rows)
 
+    def team(self, verb: str) -> Team:
+        return assemble(verb, self.device)
+
     def for_fitting(self, run: Pass, source: Source) -> Pass:
         check_inputs(self.adapter, source, run.per_position)
-        team = current_team(self.device)
-        if team.size > 1:
-            team.require_agreement((source.count(), repr(source.labels)))
+        if run.team.size > 1:
+            run.team.require_agreement((source.count(), repr(source.labels)))
             if source.shuffled:
                 raise ValueError(
                     "Processes cannot share a shuffling DataLoader; pass its data set."
                 )
-        return replace(run, team=team)
+        return run
 
     def display(self, source: Source, indices: list[int]) -> list[Any]:
         rows: Any = source

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from natpn_head.basics.precision import placed
 from natpn_head.data.rows import Reading, join_padded
 from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Batch, Pass, digest
@@ -26,7 +27,7 @@ def feature_batches(source: Source, run: Pass, device: torch.device) -> Iterator
         keys = None
         if run.keyed:
             keys = torch.tensor([digest(row) for row in latent.cpu().float().flatten(1).numpy()])
-        reading = Reading(latent=latent, mask=mask).map(lambda tensor: tensor.to(device))
+        reading = Reading(latent=latent, mask=mask).map(lambda tensor: placed(tensor, device))
         lengths = mask.sum(1).tolist() if mask is not None and mask.ndim == 2 else None
         yield Batch(indices, labels, reading, keys, lengths)
 

@@ -62,6 +62,7 @@ def _with_layers(plain: Density, w: Tensor, training: Training) -> Density:
     if layers == 0 or (layers is None and not (is_promising and validation.any())):
         return plain
     density = plain.with_layers(settings.flow, layers or LEARNED_LAYERS, training.random)
+    density.to(w.device)
     gain = descend(
         density.parameters(),
         lambda rows: -density(w[rows]),

@@ -35,7 +35,7 @@ class Length(Term):
     def fit(cls, training: Training) -> Self | None:
         if not training.is_embedding:
             return None
-        lengths = _log_length(training.rows.latent)
+        lengths = _log_length(training.rows.latent).cpu()
         low, middle, high = lengths.quantile(torch.tensor([QUANTILE, 0.5, 1 - QUANTILE]))
         deviation = (lengths - middle).abs().mean() * math.sqrt(math.pi / 2)
         deviation = deviation.clamp(*DEVIATION_BOUNDS)

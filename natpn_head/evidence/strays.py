@@ -5,6 +5,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from natpn_head.basics.precision import doubled
 from natpn_head.data.rows import at_most
 from natpn_head.density.bank import kernels_between, side_by_side
 from natpn_head.density.moments import tame_deviation
@@ -39,12 +40,12 @@ class KnownStrays(Term):
             return None
         points = training.joined(training.strays.take(at_most(len(training.strays), MAX_KERNELS)))
         both = torch.cat([side_by_side(bank.centres), points])
-        wanted = (torch.arange(len(both)) >= len(both) - len(points)).double()
-        among = kernels_between(both, both, training.is_embedding).double()
-        inverse = (among + RIDGE * torch.eye(len(both))).inverse()
+        among = doubled(kernels_between(both, both, training.is_embedding))
+        wanted = (torch.arange(len(both)) >= len(both) - len(points)).to(among)
+        inverse = (among + RIDGE * torch.eye(len(both), device=among.device)).inverse()
         coefficients = inverse @ wanted
         term = cls(points, coefficients.float(), training.is_embedding)
-        term.left_out = (wanted - coefficients / inverse.diagonal())[-len(points) :].float()
+        term.left_out = (wanted - coefficients / inverse.diagonal())[-len(points) :].float().cpu()
         return term
 
     def forward(self, views: Views) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from natpn_head.basics.precision import decomposable
 from natpn_head.density.moments import group_means
 from natpn_head.evidence.term import Term, Training, Views
 
@@ -28,7 +29,8 @@ class Subspace(Term):
             return None
         present, classes = training.classes.unique(return_inverse=True)
         means = group_means(training.joined(training.rows), classes, len(present))
-        basis = torch.linalg.svd(means.T, full_matrices=False).U[:, : len(present) - 1].contiguous()
+        spanning = torch.linalg.svd(decomposable(means.T), full_matrices=False).U
+        basis = spanning[:, : len(present) - 1].contiguous().to(means)
         means = means @ basis
         return cls(basis, means, means.square().sum(1))
 

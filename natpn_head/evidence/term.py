@@ -29,7 +29,11 @@ class Views(NamedTuple):
 
 @dataclass(frozen=True)
 class Training:
-    """The rows of one fold, or all rows, to fit terms on."""
+    """The rows of one fold, or all rows, to fit terms on.
+
+    The rows, the bank and the map are on the model's device; `classes`, `validation` and `random`
+    are on the CPU. A fitted term is moved to that device.
+    """
 
     rows: Reading
     is_embedding: bool

@@ -1,6 +1,7 @@
 """Backbone, head and thresholds as one ONNX graph, which is checked before it is written."""
 
 import contextlib
+import copy
 import io
 import json
 import logging
@@ -56,6 +57,7 @@ class Graph(nn.Module):
 
 
 def export_head(head: FitState, path: Path, example: Tensor | None) -> None:
+    head = head.on_cpu()
     network, random = head.network, torch.Generator().manual_seed(0)
     standardised = network.bottleneck or network.decoder
     assert standardised is not None
@@ -78,12 +80,30 @@ def export_model(adapter: Adapter, head: FitState, path: Path, items: list[Any] 
         raise ValueError("The form of this backbone's inputs is unknown: pass example=inputs.")
     if adapter.placement()[1] != torch.float32:
         raise ValueError("ONNX runtimes need float32 weights; call model.float() first.")
+    adapter, head = _on_cpu(adapter), head.on_cpu()
     rows = adapter.encode(items[:4], head.labels.per_position) * 3
     together = [rows[index] for index in similar_rows(adapter, rows, len(rows))[-1]]
     batches = [adapter.place(adapter.collate(part)) for part in (together, rows[:1], together[:2])]
     with in_eval_mode(adapter.backbone):
         graph = Graph(head, adapter, list(batches[0]))
         _export(graph, batches, adapter.free_dimensions, adapter.preprocessing(), path)
+
+
+def _on_cpu(adapter: Adapter) -> Adapter:
+    """Itself, or a copy that takes no room on its device.
+
+    A GPU rounds the operands of convolutions, so it cannot be what the graph is checked against.
+    """
+    tensors = [*adapter.parameters(), *adapter.buffers()]
+    if all(tensor.device.type == "cpu" for tensor in tensors):
+        return adapter
+    copies: dict[int, Any] = {id(adapter.processor): adapter.processor}
+    for tensor in tensors:
+        moved = tensor.detach().cpu()
+        copies[id(tensor)] = (
+            nn.Parameter(moved, False) if isinstance(tensor, nn.Parameter) else moved
+        )
+    return copy.deepcopy(adapter, copies)
 
 
 def _export(

@@ -11,6 +11,7 @@ from torch import Tensor, distributions
 from torch.distributions import constraints
 from torch.nn import functional
 
+from natpn_head.basics.precision import CPU, has_float64, placed
 from natpn_head.families.base import Family
 from natpn_head.families.special import gamma_entropy, log_rising
 from natpn_head.labels import RealTargets
@@ -52,7 +53,7 @@ class StudentT(distributions.StudentT):
 
     def _scipy(self, function: Any, argument: Tensor) -> Tensor:
         arrays = (x.detach().cpu().double().numpy() for x in (self.df, argument))
-        return torch.from_numpy(np.asarray(function(*arrays))).to(self.loc.device)
+        return placed(torch.from_numpy(np.asarray(function(*arrays))), self.loc.device)
 
 
 class NormalInverseGamma(distributions.Distribution):
@@ -139,16 +140,19 @@ class NormalFamily(Family):
         self.needs_float64 = not fits_float32.all()
 
     def _units(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        dtype = torch.float64 if self.needs_float64 else like.dtype
-        centre = torch.tensor(self.centre, dtype=dtype, device=like.device)
-        return centre, torch.tensor(self.deviation, dtype=dtype, device=like.device)
+        """If they need float64 and the device has none, they and the estimates are on the CPU."""
+        dtype, device = like.dtype, like.device
+        if self.needs_float64:
+            dtype, device = torch.float64, device if has_float64(device) else CPU
+        centre = torch.tensor(self.centre, dtype=dtype, device=device)
+        return centre, torch.tensor(self.deviation, dtype=dtype, device=device)
 
     def adopt(self, logits: Tensor) -> Tensor:
         centre, deviation = self._units(logits)
-        return ((logits - centre) / deviation).to(logits.dtype)
+        return ((logits.to(centre.device) - centre) / deviation).to(logits.dtype).to(logits.device)
 
     def stage_loss(self, outputs: Tensor, targets: Tensor, earlier: Tensor) -> Tensor:
-        standard = self.adopt(targets.reshape(outputs.shape)).to(outputs.dtype)
+        standard = self.adopt(targets.reshape(outputs.shape)).to(outputs.dtype).to(outputs.device)
         if earlier.shape[-1] == 0:
             return 0.5 * (outputs - standard).square().sum(-1)
         squared = (standard - earlier).square() + NOISE_FLOOR
@@ -158,6 +162,7 @@ class NormalFamily(Family):
         mean, log_variance = self._per_output(outputs, 2).unbind(-1)
         centre, deviation = self._units(outputs)
         log_variance = (log_variance + self.log_spread).clamp(-MAX_LOG_VARIANCE, MAX_LOG_VARIANCE)
+        mean, log_variance = mean.to(centre.device), log_variance.to(centre.device)
         mean = centre + deviation * mean.clamp(-MAX_MEAN, MAX_MEAN).to(centre.dtype)
         return torch.stack([mean, log_variance.to(centre.dtype) + 2 * deviation.log()], -1)
 
@@ -174,7 +179,7 @@ class NormalFamily(Family):
     def update(self, estimate: Tensor, log_evidence: Tensor) -> NormalInverseGamma:
         mean, log_variance = estimate.unbind(-1)
         centre, deviation = self._units(estimate)
-        log_n, n0 = log_evidence.to(mean.dtype), PRIOR_EVIDENCE
+        log_n, n0 = log_evidence.to(mean.device).to(mean.dtype), PRIOR_EVIDENCE
         share = (-functional.softplus(math.log(n0) - log_n)).exp()
         offset = mean - centre
         twice_beta = (
@@ -185,7 +190,9 @@ class NormalFamily(Family):
 
     def value(self, estimate: Tensor, log_evidence: Tensor) -> Tensor:
         centre, _ = self._units(estimate)
-        share = (-functional.softplus(math.log(PRIOR_EVIDENCE) - log_evidence)).exp()
+        share = (
+            (-functional.softplus(math.log(PRIOR_EVIDENCE) - log_evidence)).exp().to(centre.device)
+        )
         return centre + self._per_target(share).to(centre.dtype) * (estimate[..., 0] - centre)
 
     def prior_doubt(self) -> Tensor:

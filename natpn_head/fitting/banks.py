@@ -6,6 +6,7 @@ import torch
 from torch import Generator, Tensor
 from torch.nn import functional
 
+from natpn_head.basics.precision import doubled, has_float64
 from natpn_head.density.bank import Bank, Whitener, kernels_between, side_by_side, stacked_views
 from natpn_head.density.clusters import clusters
 from natpn_head.density.latent_map import column_scales, directions, leading_directions
@@ -63,9 +64,8 @@ def fit_banks(
         for rows in folds.scored_by(fold).split(1024):
             distances = bank.distances(bank.whitener(views_of(rows)))[1]
             near.append(bank.log_distances(distances))
-            hidden.append(
-                bank.log_distances(distances.masked_fill(groups[rows, None] == owners, 1e30))
-            )
+            is_own = groups[rows, None].to(distances.device) == owners.to(distances.device)
+            hidden.append(bank.log_distances(distances.masked_fill(is_own, 1e30)))
     logs = torch.cat(near)
     deviations = tame_deviation(logs).clamp(min=MIN_DEVIATION + 1 / len(logs))
     shares = torch.ones_like(deviations)
@@ -82,7 +82,7 @@ def fit_banks(
         bank = _rescaled(bank, scale, logs.mean(0), deviations)
         if classes is not None and sample.classes <= MOST_CENTRES:
             wanted = functional.one_hot(classes[rows], sample.classes)
-            bank = bank.replace(votes=_votes(bank, views_of(rows), wanted, weights))
+            bank = bank.replace(votes=_votes(bank, views_of(rows), wanted, weights).to(logs))
         banks.append(Fitted(bank, rows))
     return banks, shares
 
@@ -127,11 +127,11 @@ def _place(
             groups.argsort(stable=True).split(counts.tolist()), quotas, strict=True
         ):
             if len(rows):
-                cells[rows] = count + clusters(joined[rows], random, quota, rounds=2)
+                cells[rows] = count + clusters(joined[rows], random, quota, rounds=2).cpu()
                 count = int(cells[rows].max()) + 1
         centres = torch.stack([group_means(view, cells, count) for view in w])
         owners = groups.new_zeros(count).scatter_(0, cells, groups)
-    squares, ones = (centres * centres).sum(-1)[:, None], torch.ones(len(w))
+    squares, ones = (centres * centres).sum(-1)[:, None], w.new_ones(len(w))
     return Bank(whitener, centres, squares, DISTANCE_FLOOR * sizes, 0 * ones, ones), owners
 
 
@@ -153,7 +153,7 @@ def _whitener(
         axes.append(leading[:rank].T)
         gains.append((shrinkage / ((1 - shrinkage) * relative + shrinkage)).sqrt()[None] - 1)
     return Whitener(
-        centre, scales, torch.stack(axes), torch.stack(gains), torch.ones(len(views), 1, 1)
+        centre, scales, torch.stack(axes), torch.stack(gains), views.new_ones(len(views), 1, 1)
     )
 
 
@@ -168,18 +168,31 @@ def _rescaled(bank: Bank, scale: Tensor, typical: Tensor, deviations: Tensor) ->
 def _votes(bank: Bank, views: Tensor, wanted: Tensor, weights: Tensor) -> Tensor:
     """Kernel ridge regression. Every row is fitted, on the kernels of the centres (Nyström)."""
     centres = side_by_side(bank.centres)
-    among, eye = (
-        kernels_between(centres, centres, bank.is_embedding).double(),
-        torch.eye(len(centres)),
-    )
+    among = doubled(kernels_between(centres, centres, bank.is_embedding))
+    eye = torch.eye(len(centres), device=among.device)
     if len(centres) == len(wanted) and (weights == 1).all():
-        votes = torch.linalg.solve(among + RIDGE * eye, wanted.double())
+        votes = torch.linalg.solve(among + RIDGE * eye, wanted.to(among))
     else:
-        rows = kernels_between(
-            side_by_side(bank.whitener(views)), centres, bank.is_embedding
-        ).double()
-        weighted = rows.T * weights
-        votes = torch.linalg.solve(
-            weighted @ rows + RIDGE * among + 1e-5 * eye, weighted @ wanted.double()
-        )
+        rows = kernels_between(side_by_side(bank.whitener(views)), centres, bank.is_embedding)
+        votes = least_squares(rows, wanted, weights, RIDGE * among + 1e-5 * eye)
     return torch.as_tensor(votes).float().contiguous()
+
+
+def least_squares(rows: Tensor, wanted: Tensor, weights: Tensor, penalty: Tensor) -> Tensor:
+    """The float64 x that minimises Σ weight · ‖row · x − wanted‖² + xᵀ · penalty · x.
+
+    The normal equations need float64. A device without it multiplies the rows in the basis where
+    the penalty is the identity, for there float32 is enough.
+    """
+    basis = None
+    if not has_float64(rows.device):
+        lower, failed = torch.linalg.cholesky_ex(penalty)
+        if not failed:
+            penalty = torch.eye(len(lower), dtype=lower.dtype)
+            basis = torch.linalg.solve_triangular(lower.T, penalty, upper=True).float()
+    rows = doubled(rows) if basis is None else rows @ basis.to(rows)
+    weighted = rows.T * weights.to(rows.device)
+    solved: Tensor = torch.linalg.solve(
+        doubled(weighted @ rows) + penalty, doubled(weighted @ wanted.to(rows))
+    )
+    return solved if basis is None else basis.double() @ solved

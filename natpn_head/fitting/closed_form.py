@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from natpn_head.fitting.decoder import Design, fit_decoders, tempered_loss
 from natpn_head.fitting.doubt import doubt_of
 from natpn_head.fitting.folds import Folds, make_folds
 from natpn_head.fitting.recipe import Candidate, Recipe
+from natpn_head.fitting.sample import Sample
 from natpn_head.fitting.spread import fit_lift_and_spread, fit_spread
 from natpn_head.network import PosteriorNetwork
 
@@ -27,11 +29,15 @@ VOTE_SCALE = 4.0
 class ClosedForm(Recipe):
     uses_votes: bool = True
 
+    @cached_property
+    def _placed(self) -> Sample:
+        return self.sample.on(self.context.device)
+
     def folds(self) -> Folds:
-        return make_folds(self.sample, self.labels.per_position, self.context.random)
+        return make_folds(self._placed, self.labels.per_position, self.context.random)
 
     def candidates(self, families: list[Family], folds: Folds) -> list[Candidate]:
-        sample, design = self.sample, Design(self.sample)
+        sample, design = self._placed, Design(self._placed)
         fitted = [fit_decoders(f, design, sample, folds, self.context.random) for f in families]
         del design
         crossed, candidates = cross_fit(sample, folds, self.context), []
@@ -56,8 +62,10 @@ class ClosedForm(Recipe):
 
     def around(self, trained: PosteriorNetwork, folds: Folds) -> Candidate:
         with torch.no_grad():
-            outputs = trained.outputs(self.sample.table.take(folds.scored))[0]
-        crossed, spread = cross_fit(self.sample, folds, self.context), trained.family.log_spread
+            rows = self._placed.table.take(folds.scored)
+            outputs = trained.to(self.context.device).outputs(rows)[0].cpu()
+            trained.cpu()
+        crossed, spread = cross_fit(self._placed, folds, self.context), trained.family.log_spread
         # The votes are part of the decoder, so they stay with the bank that gave them.
         network = trained.replace(evidence=crossed.evidence, voter=trained.voting_bank())
         candidate = self._levelled(network, outputs, crossed.log_evidence, folds)

@@ -65,6 +65,7 @@ def collect(
     for batch in batches:
         assert batch.keys is not None
         reading = batch.reading
+        own.device = reading.latent.device
         if targets is not None:
             values, wanted = targets.of(batch)
         else:

@@ -12,7 +12,7 @@ from natpn_head.basics.settings import Settings
 
 @dataclass(frozen=True)
 class Context:
-    """`device` and `dtype` are where the fitted head will run. `random` gives every draw."""
+    """`device` and `dtype` are where the head is fitted and runs. `random` gives every draw."""
 
     task: str
     settings: Settings

@@ -24,7 +24,7 @@ def copy_links(sample: Sample, random: Generator) -> list[Tensor]:
     points = directions(latent) if sample.is_embedding() else latent / column_scales(latent)
     points = points - points.mean(0)
     if points.shape[1] > PROJECTED_WIDTH:
-        points = points @ torch.randn(points.shape[1], PROJECTED_WIDTH, generator=random)
+        points = points @ torch.randn(points.shape[1], PROJECTED_WIDTH, generator=random).to(points)
     first = torch.arange(len(points))
     for rows in sample.strata.argsort(stable=True).split(sample.strata.bincount().tolist()):
         for block in _blocks(points, rows, random):
@@ -35,7 +35,11 @@ def copy_links(sample: Sample, random: Generator) -> list[Tensor]:
 def _blocks(points: Tensor, rows: Tensor, random: Generator) -> Iterator[Tensor]:
     """Halves the rows along random directions, which seldom parts two that are close."""
     if len(rows) > BLOCK_ROWS:
-        order = (points[rows] @ torch.randn(points.shape[1], generator=random)).argsort()
+        order = (
+            (points[rows] @ torch.randn(points.shape[1], generator=random).to(points))
+            .cpu()
+            .argsort()
+        )
         for half in rows[order].chunk(2):
             yield from _blocks(points, half, random)
     elif len(rows) > 2:
@@ -46,7 +50,8 @@ def _first_near_copy(points: Tensor) -> Tensor:
     """For each row, the least index among itself and its near copies."""
     distances = torch.cdist(points, points).fill_diagonal_(0)
     # In a small class a gap may part its modes, so copies are at most half of it.
-    near, which = distances.topk(min(MOST_COPIES, len(points) // 2) + 1, largest=False)
+    nearest = distances.topk(min(MOST_COPIES, len(points) // 2) + 1, largest=False)
+    near, which = nearest.values.cpu(), nearest.indices.cpu()
     is_gap = near[:, :-1] < GAP * near[:, 1:]
     inside = is_gap.flip(1).cummax(1).values.flip(1)
     own = torch.arange(len(points))[:, None]
@@ -54,8 +59,11 @@ def _first_near_copy(points: Tensor) -> Tensor:
 
 
 def _cells(latent: Tensor, random: Generator) -> Tensor:
-    axes = torch.randn(latent.shape[1], 6, generator=random) / column_scales(latent)[:, None]
-    projected = (latent - latent.mean(0)) @ axes
+    axes = (
+        torch.randn(latent.shape[1], 6, generator=random).to(latent)
+        / column_scales(latent)[:, None]
+    )
+    projected = ((latent - latent.mean(0)) @ axes).cpu()
     spread = (projected - projected.median(0).values).abs().median(0).values
     spread = torch.maximum(spread, 1e-3 * projected.abs().mean(0)).clamp(min=1e-30)
     cells = (projected / (RESOLUTION * spread)).round().long()

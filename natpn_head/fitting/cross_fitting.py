@@ -35,7 +35,10 @@ STRAY_WEIGHTS = (0.125, 0.25, 0.5, 1.0)
 
 @dataclass(frozen=True)
 class CrossFit:
-    """The evidence, and what a fit that did not see them says of the rows that `Folds.scored` marks."""
+    """The evidence, and what a fit that did not see them says of the rows that `Folds.scored` marks.
+
+    All is on the CPU, though it was computed where the sample's latents are.
+    """
 
     evidence: Evidence
     log_evidence: Tensor
@@ -77,12 +80,13 @@ class _CrossFitter:
         each = self._evidences(votes)
         evidence = each[-1].requires_grad_(False)
         scores = self._out_of_fold(lambda fold, rows: _scores(each[fold], evidence, rows))
+        evidence.cpu()
         if self.is_calibrated:
             voting, width = 0 if votes is None else sample.classes, sample.table.latent.shape[1]
             shares = shares_of(voting, sample.is_embedding(), width)
             evidence, scores = weighed(evidence, scores, shares, int(sample.totals().sum()))
             if sample.strays is not None:
-                _weigh_strays(evidence, scores, sample.strays)
+                _weigh_strays(evidence, scores, sample.strays.map(Tensor.cpu))
         else:
             width = evidence.terms[0].density.base.weight.shape[1]
             evidence.offset += BUDGETS[self.context.settings.budget] * width
@@ -92,7 +96,7 @@ class _CrossFitter:
     def _out_of_fold(self, score: Callable[[int, Reading], Tensor]) -> Tensor:
         """For the scored rows, in their order."""
         parts = [score(i, self.sample.table.take(rows)) for i, rows in enumerate(self.left_out)]
-        return torch.cat(parts)[torch.cat(self.left_out).argsort()]
+        return torch.cat(parts).cpu()[torch.cat(self.left_out).argsort()]
 
     def _votes(self) -> tuple[Tensor | None, Tensor | None]:
         """For the scored rows: their folds' votes, and those of the halves that they are not in."""
@@ -105,7 +109,7 @@ class _CrossFitter:
         if self.folds.halves is None:
             return self._out_of_fold(votes_of), None
         scored = self.sample.table.take(self.folds.scored)
-        per_half = torch.stack([votes_of(-2, scored), votes_of(-1, scored)])
+        per_half = torch.stack([votes_of(-2, scored), votes_of(-1, scored)]).cpu()
         return self._out_of_fold(votes_of), self.folds.across_halves(per_half)
 
     def _evidences(self, votes: Tensor | None) -> list[Evidence]:
@@ -137,6 +141,7 @@ class _CrossFitter:
             terms += [term for kind in kinds if (term := kind.fit(training)) is not None]
             latent_map = each[0].latent_map if borrows else own_map
             each.append(Evidence(terms, latent_map, torch.ones(len(terms)), torch.zeros(()), bank))
+            each[-1].to(sample.table.latent.device)
             if isinstance(terms[0], LatentDensity):  # the first fold decides if learned layers help
                 settings = replace(settings, flow_layers=len(terms[0].density.layers))
         return each
@@ -147,7 +152,7 @@ def _scores(own: Evidence, shipped: Evidence, rows: Reading) -> Tensor:
     pairs = zip(shipped.terms, own.terms, strict=True)
     is_wide = own.latent_map is not None and own.latent_map.unit
     gaps = torch.tensor([float(a.level() - b.level()) for a, b in pairs]) * is_wide
-    return own.scores(own.views(rows.latent, rows.logits, rows.layers)) + gaps
+    return own.scores(own.views(rows.latent, rows.logits, rows.layers)).cpu() + gaps
 
 
 def _typical(votes: Tensor, classes: Tensor) -> Tensor:

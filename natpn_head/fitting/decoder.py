@@ -1,5 +1,6 @@
 """The linear decoder by convex solves, with the strength of its L2 penalty chosen on held-out rows."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from torch import Generator, Tensor
 from natpn_head.density.affine import Affine
 from natpn_head.density.latent_map import column_scales, principal_axes
 from natpn_head.families import Family
+from natpn_head.fitting.devices import targets_on
 from natpn_head.fitting.folds import Folds
 from natpn_head.fitting.sample import Sample
 
@@ -56,24 +58,26 @@ class Design:
 def fit_decoders(
     family: Family, design: Design, sample: Sample, folds: Folds, random: Generator
 ) -> Decoders:
-    table, stages = sample.table, family.stages
-    outputs = torch.zeros(len(table), 0)
+    """They are solved on the design's device, and returned on the CPU."""
+    table, stages, device = sample.table, family.stages, design.rotated.device
+    family, targets = copy.deepcopy(family).to(device), targets_on(device, table.targets, family)
+    outputs = design.rotated.new_zeros(len(table), 0)
     if table.logits is not None:
-        outputs, stages = family.adopt(table.logits), stages[1:]
+        outputs, stages = family.adopt(table.logits.to(device)), stages[1:]
     if not stages:
-        return Decoders(None, outputs)
+        return Decoders(None, outputs.cpu())
     weights = sample.row_weights() * table.labelled
     blocks, unseen = [], folds.scored
     halves = outputs[unseen].expand(2, -1, -1)
     for width in stages:
-        block = _fit_stage(family, design, table.targets, outputs, weights, folds, width, random)
+        block = _fit_stage(family, design, targets, outputs, weights, folds, width, random)
         outputs = torch.cat([outputs, folds.pick(_predict(design.rotated, block[3:]))], 1)
         halves = torch.cat([halves, _predict(design.rotated[unseen], block[1:3])], -1)
         blocks.append(block[0])
-    final = design.affine(torch.cat(blocks, -1))
+    final, outputs = design.affine(torch.cat(blocks, -1)).cpu(), outputs.cpu()
     if folds.halves is None or table.logits is not None:
         return Decoders(final, outputs)
-    return Decoders(final, outputs, folds.across_halves(halves))
+    return Decoders(final, outputs, folds.across_halves(halves.cpu()))
 
 
 def tempered_loss(family: Family, logits: Tensor, targets: Tensor) -> tuple[float, float]:
@@ -111,7 +115,7 @@ def _fit_stage(
 ) -> Tensor:
     """(3 + folds, 1 + rank, width) coefficients: of all rows, of each half, then of each fold."""
     training = folds.training()
-    coefficients = torch.zeros(len(training), 1 + len(design.variances), width)
+    coefficients = design.rotated.new_zeros(len(training), 1 + len(design.variances), width)
     if not weights.any():
         return coefficients[:1].expand(3 + len(training), -1, -1)
     rows = weights.nonzero()[:, 0]
@@ -189,7 +193,7 @@ class _Problem:
     def curvature(self, coefficients: Tensor) -> float:
         """The mean second derivative of the loss in one output, along a random direction."""
         outputs = _predict(self.rotated, coefficients[:1])[0]
-        step = 0.05 * torch.randn(outputs.shape, generator=self.random)
+        step = 0.05 * torch.randn(outputs.shape, generator=self.random).to(outputs)
         ends = [(outputs + sign * step).requires_grad_() for sign in (1, -1)]
         high, low = torch.autograd.grad(
             self.losses(ends[0]).sum() + self.losses(ends[1]).sum(), ends
@@ -200,9 +204,9 @@ class _Problem:
         self, start: Tensor, weights: Tensor, penalty: float, iterations: int = SEARCH_ITERATIONS
     ) -> Tensor:
         curvature = self.curvature(start)
-        diagonal = torch.cat([torch.tensor([curvature]), curvature * self.variances + penalty])
+        diagonal = torch.cat([start.new_tensor([curvature]), curvature * self.variances + penalty])
         units = diagonal.rsqrt()[:, None]
-        shares = weights / weights.sum(1, keepdim=True).clamp(min=1e-9)
+        shares = (weights / weights.sum(1, keepdim=True).clamp(min=1e-9)).to(start.device)
         free = (start / units).requires_grad_()
         optimizer = torch.optim.LBFGS(
             [free], max_iter=iterations, history_size=8, line_search_fn="strong_wolfe"

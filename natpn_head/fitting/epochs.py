@@ -25,6 +25,7 @@ from natpn_head.encoding.reading import read_pending
 from natpn_head.encoding.targets import Targets
 from natpn_head.fitting.collect import Job
 from natpn_head.fitting.decoder import tempered_loss
+from natpn_head.fitting.devices import targets_on
 from natpn_head.fitting.loss import held_up
 from natpn_head.fitting.optimizer import Optimizer
 from natpn_head.fitting.recipes import RECIPES
@@ -153,8 +154,9 @@ class Trainer:
             pending = share.take(places)
             reading = read_pending(self._adapter, pending, self._run, self._config.autocast)
             batch = pending.with_reading(reading)
-            targets, labelled = (x.to(batch.reading.latent.device) for x in self._targets.of(batch))
-            yield batch.reading.take(labelled), targets[labelled]
+            targets, labelled = self._targets.of(batch)
+            targets = targets_on(reading.latent.device, targets[labelled], self._network.family)
+            yield batch.reading.take(labelled), targets
 
     def _losses(self, reading: Reading, targets: Tensor) -> Tensor:
         family = self._network.family

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from natpn_head.basics.precision import full_products
 from natpn_head.calibration.drift import SKETCH_WIDTH, with_signals
 from natpn_head.data.rows import Scores
 from natpn_head.fitting.context import Context, training_modes
@@ -39,18 +40,23 @@ def fit_head(
     trained: PosteriorNetwork | None = None,
     jointly: bool = False,
 ) -> Fit:
-    """From scratch; or around a network that the user's loop, or else joint training, `trained`."""
+    """From scratch; or around a network that the user's loop, or else joint training, `trained`.
+
+    Products over the rows run on the context's device. All that is returned is on the CPU.
+    """
     given, (sample, tame) = sample, without_wild_rows(sample)
     recipe = RECIPES[context.settings.recipe](sample, labels, context)
-    folds = recipe.folds()
-    if trained is None:
-        candidate = recipe.best(folds)
-    else:
-        finish = recipe.finish_joint if jointly else recipe.around
-        candidate = finish(copy.deepcopy(trained).to("cpu", torch.float32), folds)
+    with full_products(context.device):
+        folds = recipe.folds()
+        if trained is None:
+            candidate = recipe.best(folds)
+        else:
+            finish = recipe.finish_joint if jointly else recipe.around
+            candidate = finish(copy.deepcopy(trained).to("cpu", torch.float32), folds)
+        with torch.no_grad():
+            shift, shift_scores = fit_shift(sample.table, folds, context.random, context.device)
     network, rows = candidate.network, sample.table.take(folds.scored)
     with torch.no_grad():
-        shift, shift_scores = fit_shift(sample.table, folds, context.random)
         shape = (network.width, min(SKETCH_WIDTH, network.width))
         sketching = torch.randn(shape, generator=context.random)
         estimate = network.family.link(candidate.outputs)

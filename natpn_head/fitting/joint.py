@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Generator, Tensor
 
+from natpn_head.basics.precision import full_products
 from natpn_head.encoding.encoder import Backbone, Encoder
 from natpn_head.encoding.unfreezing import Thaw, in_eval_mode
 from natpn_head.fitting.collect import Job, collect
@@ -47,9 +48,10 @@ def train_jointly(
             parts = _split(job, rows.keys, context.random)
             before = collect(job, encoder.batches(job.source, job.run))
             recipe = RECIPES[context.settings.recipe](before, job.labels, context)
-            network = recipe.start_joint(parts[before.table.owners]).to(
-                context.device, context.dtype
-            )
+            with full_products(context.device):
+                network = recipe.start_joint(parts[before.table.owners])
+            del recipe  # and its rows on the device, where training needs the room
+            network = job.run.team.from_first(network).to(context.device, context.dtype)
             trainer = Trainer(encoder.adapter, weights, network, rows, job, context.settings)
             is_trained_on = (parts != CALIBRATION) & (parts != VALIDATION)
             trainer.train(is_trained_on.nonzero()[:, 0], (parts == VALIDATION).nonzero()[:, 0])

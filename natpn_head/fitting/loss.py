@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from natpn_head.basics.precision import placed
 from natpn_head.calibration import Calibration, sharpened
 from natpn_head.data.rows import Reading
 from natpn_head.families import Family
+from natpn_head.fitting.devices import targets_on
 from natpn_head.labels import Labels
 from natpn_head.labels.base import IGNORE, VOID_PIXEL
 from natpn_head.network import PosteriorNetwork
@@ -44,20 +46,25 @@ def run_head(
     moving: bool,
 ) -> Output:
     """`moving` says that the latent is being trained under a density that does not follow it."""
-    device = reading.latent.device.type
-    if torch.is_autocast_enabled(device):
-        with torch.autocast(device, enabled=False):
+    device = reading.latent.device
+    if torch.is_autocast_enabled(device.type):
+        with torch.autocast(device.type, enabled=False):
             return run_head(network, calibration, known, reading, labels, entropy_weight, moving)
     family = network.family
     estimate, log_evidence = network.forward(reading, with_votes=not moving)
     estimate = sharpened(estimate, calibration.sharpening)
     counted = held_up(family, log_evidence) if moving else log_evidence
-    output = {"logits": family.logits(estimate, counted), "log_evidence": log_evidence}
+    output = {
+        "logits": placed(family.logits(estimate, counted), device),
+        "log_evidence": log_evidence,
+    }
     if labels is None:
         return Output(output)
     targets, counts = _targets(family, known, labels, reading)
     losses = family.bayesian_loss(family.posterior(estimate, counted), targets, entropy_weight)
-    loss = torch.where(counts, losses, 0.0).sum() / counts.sum().clamp(min=1)
+    loss = torch.where(counts.to(device), placed(losses, device), 0.0).sum() / counts.sum().clamp(
+        min=1
+    )
     return Output({"loss": loss, **output})
 
 
@@ -72,7 +79,7 @@ def _targets(
 ) -> tuple[Tensor, Tensor]:
     """Targets with the ignored ones zeroed, and a mask of the others."""
     rows = reading.latent.shape[:-1]
-    labels = torch.as_tensor(labels, device=reading.latent.device)
+    labels = targets_on(reading.latent.device, torch.as_tensor(labels), family)
     if len(rows) == 3 and labels.ndim >= 3:
         labels = _at_cell_centres(labels, rows[1:])
         if 0 < family.strata <= VOID_PIXEL:
@@ -86,7 +93,7 @@ def _targets(
     targets = torch.where(ignored, 0, labels)
     if not torch.compiler.is_compiling():
         _check_values(family, known, targets)
-    return targets, counts if reading.mask is None else counts & reading.mask
+    return targets, counts if reading.mask is None else counts & reading.mask.to(counts.device)
 
 
 def _check_values(family: Family, known: Labels, targets: Tensor) -> None:

@@ -1,14 +1,15 @@
 """A bounded sample of the training rows, with running moments of those that it leaves out."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from natpn_head.basics.precision import CPU
 from natpn_head.data.ids import among, unpacked
-from natpn_head.data.rows import Strays, Table
+from natpn_head.data.rows import Reading, Strays, Table
 from natpn_head.density.latent_map import directions, is_embedding
 from natpn_head.density.moments import Moments
 
@@ -48,8 +49,15 @@ class Sample:
     def is_embedding(self) -> bool:
         return is_embedding(self.table.latent) if self.unit is None else self.unit
 
+    def on(self, device: torch.device) -> "Sample":
+        """With what was read of the rows on the device. Targets, keys and masks stay on the CPU."""
+        own = self.table.tensors()
+        read = {f.name: own[f.name].to(device) for f in fields(Reading) if f.name in own}
+        strays = self.strays and self.strays.map(lambda tensor: tensor.to(device))
+        return replace(self, table=replace(self.table, **read), strays=strays)
+
     def thinned(
-        self, most_rows_and_bytes: tuple[int, int], priorities: Tensor
+        self, most_rows_and_bytes: tuple[int, int], priorities: Tensor, device: torch.device = CPU
     ) -> tuple["Sample", Tensor]:
         """Keeps each class's rows of lowest priority, up to one cap; also says which."""
         most, strata = capacity(most_rows_and_bytes, self.table, self.classes), self.strata
@@ -57,13 +65,13 @@ class Sample:
             return self, torch.ones_like(strata, dtype=torch.bool)
         ranks = ranks_within(strata, priorities)
         kept = ranks < (ranks.bincount().cumsum(0) <= most).sum()
-        unit, leaving = self.is_embedding(), self.table.latent[~kept]
+        unit, leaving = self.is_embedding(), self.table.latent[~kept].to(device)
         points = directions(leaving) if unit else leaving
-        spill = Moments.of(points, strata[~kept], max(self.classes, 1)).merge(self.spill)
+        spill = Moments.of(points, strata[~kept], max(self.classes, 1)).merge(self.spill).to(CPU)
         return replace(self, table=self.table.take(kept), spill=spill, unit=unit), kept
 
-    def for_memory(self) -> "Sample":
-        return self.thinned(MEMORY_CAPACITY, priorities_of(self.table))[0]
+    def for_memory(self, device: torch.device = CPU) -> "Sample":
+        return self.thinned(MEMORY_CAPACITY, priorities_of(self.table), device)[0]
 
     def with_more_classes(self, added: int) -> "Sample":
         if self.classes or not added:
@@ -116,6 +124,8 @@ class Sampler:
         self._priorities: list[Tensor] = []
         self._seen: list[Tensor] = []
         self._rows = 0
+        # Where the covariance of the rows that leave is taken.
+        self.device = CPU
 
     def add(self, table: Table, keys: Tensor) -> None:
         self._waiting.append(table)
@@ -141,7 +151,7 @@ class Sampler:
         table, priorities = Table.join(self._waiting), torch.cat(self._priorities)
         self._waiting.clear()
         whole = Sample(table, self._classes, torch.cat(self._seen), self._spill, self._unit)
-        sample, kept = whole.thinned(FIT_CAPACITY, priorities)
+        sample, kept = whole.thinned(FIT_CAPACITY, priorities, self.device)
         self._waiting, self._priorities = [sample.table], [priorities[kept]]
         self._spill, self._unit, self._rows = sample.spill, sample.unit, len(sample.table)
         return sample

@@ -20,17 +20,19 @@ TAIL_QUANTILE = 0.02
 
 
 def fit_shift(
-    table: Table, folds: Folds, random: Generator
+    table: Table, folds: Folds, random: Generator, device: torch.device
 ) -> tuple[ShiftSignal | None, Tensor | None]:
-    """The first fold's signal, and the scores of the rows that `Folds.scored` marks."""
-    statistics = {name: values.nan_to_num(0, 0, 0) for name, values in statistics_of(table).items()}
+    """The first fold's signal, and the scores of the rows that `Folds.scored` marks, on the CPU."""
+    statistics = {
+        name: x.to(device).nan_to_num(0, 0, 0) for name, x in statistics_of(table).items()
+    }
     if not statistics or not folds.count:
         return None, None
     signals = [
         _fit({n: x[rows] for n, x in statistics.items()}, random) for rows in folds.training()
     ]
-    terms = folds.pick(torch.stack([signal.terms(statistics) for signal in signals]))[folds.scored]
-    signal = signals[0]
+    each = torch.stack([signal.terms(statistics) for signal in signals]).cpu()
+    terms, signal = folds.pick(each)[folds.scored], signals[0].cpu()
     signal.centres, low = terms.quantile(torch.tensor([0.5, TAIL_QUANTILE]), dim=0)
     signal.scales = (signal.centres - low).clamp(min=1.0)
     return signal, signal.join(terms)
