@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-lowest
+.PHONY: demo test lint docs outputs test-lowest
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,13 @@ lint: $(VENV)/.test
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
+docs: $(VENV)/.docs
+	$(BIN)/python -m mkdocs build -f .ci/mkdocs.yml
+
+# Stores what the manual's examples and the notebook print now.
+outputs: $(VENV)/.test
+	NATPN_WRITE_OUTPUTS=1 $(BIN)/python -m pytest -q tests/test_docs.py -k "run"
+
 # The tests again, on the lowest versions that pyproject.toml allows.
 test-lowest:
 	$(PYTHON) -m venv $(VENV)/lowest
@@ -23,7 +30,7 @@ test-lowest:
 	$(VENV)/lowest/bin/python -m pip install -q -c $(VENV)/lowest/constraints.txt -e ".[test]"
 	$(VENV)/lowest/bin/python -m pytest -q -n auto --maxprocesses 4
 
-$(VENV)/.examples $(VENV)/.test: $(VENV)/.%: pyproject.toml
+$(VENV)/.docs $(VENV)/.examples $(VENV)/.test: $(VENV)/.%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -e ".[$*]"
 	touch $@

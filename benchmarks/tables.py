@@ -2,12 +2,15 @@
 
 import argparse
 import re
+import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-DOCS = Path(__file__).resolve().parent.parent / "docs"
+ROOT = Path(__file__).resolve().parent.parent
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *DOCS.glob("*.md")]
 
 
 def arguments(
@@ -37,6 +40,8 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 def publish(name: str, text: str, write: bool) -> None:
     print(f"<!-- {name} -->\n{text}\n<!-- end -->", flush=True)
     marked = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    for page in DOCS.glob("*.md") if write else ():
-        if marked.search(before := page.read_text("utf-8")):
-            page.write_text(marked.sub(lambda _: f"{text}\n", before, count=1), "utf-8")
+    pages = [page for page in PAGES if write and marked.search(page.read_text("utf-8"))]
+    for page in pages:
+        page.write_text(marked.sub(lambda _: f"{text}\n", page.read_text("utf-8"), 1), "utf-8")
+    if write and not pages:
+        print(f"No page has the marker <!-- {name} -->, so nothing was written.", file=sys.stderr)
