@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -196,6 +195,8 @@ class Prediction:
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
         """Gives (low, high), between which a real, counted or angular target lies.
 
+        For a direction it gives a cone instead, as (axis, half-angle in radians).
+
         Args:
             level: The share of familiar inputs whose target it holds.
 
@@ -205,16 +206,17 @@ class Prediction:
         """
         if self._labels.has_classes:
             raise ValueError("Classes have no interval; use label_sets(level).")
-        bound = self._conformal_bound(level)
-        tail = torch.tensor((1 - level) / 2).double() if bound is None else (-bound.double()).exp()
-        low, high = self.predictive.central(tail)
+        if (bound := self._conformal_bound(level)) is not None:
+            return self._family.conforming(self.predictive, bound)
+        low, high = self.predictive.central(torch.tensor((1 - level) / 2).double())
         return low, high
 
     def credible_interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
         """Gives (low, high), between which a head fitted on many more rows would answer.
 
         It is about the predicted class's probability, each label's for multi-label, or the mean.
-        It narrows as the head gets more rows, and widens away from them.
+        It narrows as the head gets more rows, and widens away from them. For a direction it is a
+        cone, as in `interval`.
 
         Args:
             level: For how many inputs it should hold that answer.
@@ -224,7 +226,7 @@ class Prediction:
         tensor([False,  True])
         """
         family, scores, doubt = self._family, self._scores, self._calibration.doubt
-        reach = NormalDist().inv_cdf(0.5 + share("level", level) / 2)
+        level = share("level", level)
         if doubt is None:
             warn(
                 "This head has not measured how much its fits disagree, so these intervals are too "
@@ -233,10 +235,10 @@ class Prediction:
         centre = family.opened(scores.estimate, self.log_evidence, scores.value)
         prior_share = (family.log_prior_evidence - self.log_evidence).sigmoid()
         variance = (
-            prior_share[..., None] if family.shape else prior_share
+            prior_share[..., None] if family.each else prior_share
         ) * family.prior_doubt() ** 2
         deviation = (variance + (0 if doubt is None else doubt**2)).sqrt().to(centre.dtype)
-        return family.closed(centre - reach * deviation, centre + reach * deviation)
+        return family.credible(centre, deviation, level)
 
     def label_sets(self, level: float = 0.9) -> list[Any]:
         """Gives each row's possible labels, the likeliest first.
@@ -287,6 +289,12 @@ class Prediction:
             for name, column in columns.items()
             if column is not None
         }
+
+    def _interval_records(self) -> list[dict[str, Any]]:
+        """Each row's 90% interval, as the columns of a table."""
+        cells = (column.tolist() for column in self._family.interval_cells(*self.interval(0.9)))
+        names = self._family.interval_columns
+        return [dict(zip(names, row, strict=True)) for row in zip(*cells, strict=True)]
 
     def _set_members(self, level: float) -> Tensor:
         if not isinstance(self._family, ClassFamily) or self.probs is None:

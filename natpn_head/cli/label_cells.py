@@ -5,10 +5,12 @@ import json
 import re
 import unicodedata
 from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from natpn_head.basics.notices import listed, warn
-from natpn_head.cli.layout import is_blank
+from natpn_head.cli.layout import folded, is_blank
 from natpn_head.families import families_for
 from natpn_head.labels import LabelSets
 from natpn_head.labels.names import Numbered
@@ -34,6 +36,8 @@ BRACKETED = re.compile(
     r"""\[(.*)\]|\{(.*)\}|(?:c|list)?\(([^()]*|\s*["'].*)\)|(?:set\(\)|character\(0\))()""",
     re.DOTALL,
 )
+# As in [1, 0, 0], c(1, 0, 0) or array([1, 0, 0], dtype=float32).
+VECTOR = re.compile(r"(?:\w+\(?)?[\[({]([^\[\](){}]*)[\])}](?:[^()]*\))?", re.DOTALL)
 
 
 def parse_labels(cells: list[Cell], task: str, known: list[Any], decimal: str | None) -> list[Any]:
@@ -46,6 +50,9 @@ def parse_labels(cells: list[Cell], task: str, known: list[Any], decimal: str | 
     for place, value in cells:
         if is_blank(value):
             raise ValueError(f"{place} has no label. Label that row or remove it.")
+    if kind.is_vector:
+        cells = [(place, _components(value)) for place, value in cells]
+        decimal = decimal or _decimal_mark_of_components(cells)
     labels = _classes(cells, known) if kind.has_classes else _numbers(cells, decimal)
     try:
         kind().learn(labels)
@@ -74,6 +81,12 @@ def named_labels(
     # A kept classifier, or a head whose classes are numbers, may know other names or none.
     is_by_name = bool({*known} & {*names}) if known else required
     return named if is_by_name else Numbered([value for _, value in cells], names)
+
+
+def label_columns(column: str, present: Iterable[str]) -> list[str]:
+    """The columns that --label-column names: several with commas, unless that is one's own name."""
+    names = [name.strip() for name in column.split(",")]
+    return [column] if folded(column) in map(folded, present) or not all(names) else names
 
 
 def _split(value: Any) -> list[Any]:
@@ -147,6 +160,42 @@ def _check_not_measurements(distinct: int, rows: int) -> None:
 
 
 def _numbers(cells: list[Cell], decimal: str | None) -> list[Any]:
+    """A cell may be a list, as from several columns; all share one decimal mark."""
+    rows = [value if isinstance(value, list) else [value] for _, value in cells]
+    flat = [(place, x) for (place, _), row in zip(cells, rows, strict=True) for x in row]
+    numbers = iter(_single_numbers(flat, decimal))
+    return [
+        [next(numbers) for _ in value] if isinstance(value, list) else next(numbers)
+        for _, value in cells
+    ]
+
+
+def _components(value: Any) -> Any:
+    """The numbers of a vector's cell, in brackets or not, with any usual separator."""
+    if not isinstance(value, str):
+        return value
+    text = _typed_plainly(value).strip()
+    if text.startswith("["):
+        with suppress(ValueError):  # as our own tables write it, whatever the decimal mark
+            return json.loads(text)
+    inner = (wrapped[1] if (wrapped := VECTOR.fullmatch(text)) else text).strip()
+    # Beside any other separator, a comma within a number is its decimal mark.
+    separator = next((x for x in (r"[;|]", r",\s", r"\s+") if re.search(x, inner)), ",")
+    if separator == r",\s" and "." in inner:
+        separator = ","
+    return re.split(separator, inner)
+
+
+def _decimal_mark_of_components(cells: list[Cell]) -> str:
+    """A unit vector has no thousands, so 1.000 is one."""
+    parts = (x for _, value in cells if isinstance(value, list) for x in value)
+    return "," if any(isinstance(x, str) and "," in x for x in parts) else "."
+
+
+def _single_numbers(cells: list[Cell], decimal: str | None) -> list[Any]:
+    for place, value in cells:
+        if is_blank(value):
+            raise ValueError(f"{place} lacks one of its target's numbers. Fill it in.")
     texts = {
         index: " ".join(_typed_plainly(value).split())
         for index, (_, value) in enumerate(cells)

@@ -45,6 +45,7 @@ def assess(
         evidence=rows.log_evidence.numpy(),
         evidence_floor=float(prediction._calibration.floors[0]),
         findings=findings,
+        unit=family.error_unit,
     )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # too few rows for a level shows in the coverage itself
@@ -112,12 +113,15 @@ def _of_numbers(
         level: float(p._family.covers(*ends, targets).float().mean())
         for level, ends in intervals.items()
     }
-    columns = (targets, p.value, *intervals[LEVEL])
-    details.intervals = torch.stack(
-        [x.double().reshape(len(x), -1)[:, 0] for x in columns], 1
-    ).numpy()
     widths = p._family.width(*intervals[LEVEL]).reshape(len(targets), -1).mean(1)
     details.trust = -widths.numpy()
+    if p._labels.is_vector:
+        details.reaches = widths.numpy() / 2
+    else:
+        columns = (targets, p.value, *intervals[LEVEL])
+        details.intervals = torch.stack(
+            [x.double().reshape(len(x), -1)[:, 0] for x in columns], 1
+        ).numpy()
     return {
         "rmse": float(errors.square().mean().sqrt()),
         "mae": float(errors.mean()),

@@ -19,6 +19,8 @@ PLOTTED_INTERVALS, MIN_MAPPED = 120, 10
 def plots_of(details: Details) -> Iterator[tuple[str, str, bytes]]:
     """(title, caption, SVG)."""
     drawings = [_reliability] if details.intervals is None else [_intervals, _coverage]
+    if details.reaches is not None:
+        drawings = [_reaches, _coverage]
     drawings += [_risk_coverage, _evidence] + [_baselines] * bool(details.aurocs)
     if details.findings.latents is not None and len(details.findings.latents.points) > MIN_MAPPED:
         drawings.append(_map)
@@ -73,11 +75,28 @@ def _intervals(axes: Any, details: Details) -> tuple[str, str]:
     )
 
 
+def _reaches(axes: Any, details: Details) -> tuple[str, str]:
+    assert details.reaches is not None
+    order = details.reaches.argsort()
+    shown = order[np.unique(np.linspace(0, len(order) - 1, PLOTTED_INTERVALS).astype(int))]
+    places = np.arange(len(shown))
+    axes.fill_between(places, details.reaches[shown], color=BLUE, alpha=0.3, label="90% interval")
+    axes.scatter(places, details.errors[shown], 8, color=ORANGE, label="target", zorder=3)
+    axes.set(xlabel="rows, by their interval", xticks=[], ylim=(0, None))
+    axes.set(ylabel=f"{details.unit or 'distance'} from the prediction")
+    axes.legend(frameon=False, fontsize="small")
+    return (
+        "Intervals",
+        "Rows from the surest to the least sure. About nine in ten targets should be inside.",
+    )
+
+
 def _risk_coverage(axes: Any, details: Details) -> tuple[str, str]:
     risks = metrics.risks(details.trust, details.errors)
     shown = np.unique(np.linspace(len(risks) // 50, len(risks) - 1, 400).astype(int))
     axes.plot((shown + 1) / len(risks), risks[shown], color=BLUE)
     measure = "mean absolute error" if details.confidence is None else "error rate"
+    measure += f", in {details.unit}" if details.unit else ""
     axes.set(xlabel="share of rows answered", ylabel=measure, xlim=(0, 1), ylim=(0, None))
     return "Risk against coverage", "The error that remains if only the surest rows are answered."
 

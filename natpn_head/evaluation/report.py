@@ -14,6 +14,7 @@ from natpn_head.evaluation.plots import plots_of
 from natpn_head.evaluation.result import Details
 
 THUMBNAIL = (96, 96)
+IN_UNITS = ("rmse", "mae", "width_90")
 MEANINGS = {
     "rows": "Labelled rows evaluated",
     "accuracy": "Share predicted exactly",
@@ -50,11 +51,12 @@ def write_report(path: Path, metrics: dict[str, float], verdict: str, details: D
     plots = [
         (title, text, _data_url("image/svg+xml", svg)) for title, text, svg in plots_of(details)
     ]
+    unit = f", in {details.unit}" if details.unit else ""
     audit = None if details.findings.audit is None else details.findings.audit()
     page = environment.from_string(template).render(
         verdict=verdict,
         metrics=metrics,
-        meanings=MEANINGS,
+        meanings=MEANINGS | {name: MEANINGS[name] + unit for name in IN_UNITS},
         plots=plots,
         details=details,
         audit=audit,

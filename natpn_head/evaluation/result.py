@@ -39,6 +39,10 @@ class Details:
     coverage: dict[float, float] = field(default_factory=dict)
     # (rows, 4) of the first output: target, prediction, low and high.
     intervals: np.ndarray | None = None
+    # For a target that is one vector, in their place: how far each 90% interval reaches.
+    reaches: np.ndarray | None = None
+    # Of errors and widths, where it is not the targets' own.
+    unit: str | None = None
 
 
 class Evaluation(Mapping[str, float]):

@@ -11,10 +11,18 @@ STRONG_AUROC, WEAK_AUROC = 0.9, 0.7
 
 
 def verdict_of(found: dict[str, float], details: Details, false_alarm: float) -> str:
-    return " ".join([_quality(found), _alarms(found, false_alarm), _detection(details)])
+    return " ".join(
+        [_quality(found, details.unit), _alarms(found, false_alarm), _detection(details)]
+    )
 
 
-def _quality(found: dict[str, float]) -> str:
+def _quality(found: dict[str, float], unit: str | None) -> str:
+    if unit is not None:
+        return (
+            f"On {found['rows']:,} rows the mean error is {found['mae']:.3g} {unit}. The 90% "
+            f"intervals reach {found['width_90'] / 2:.3g} {unit} from the prediction on average, "
+            f"and cover {found['coverage_90']:.1%} of the targets."
+        )
     if "accuracy" not in found:
         return (
             f"On {found['rows']:,} rows the RMSE is {found['rmse']:.4g}, and the 90% intervals "

@@ -7,6 +7,7 @@ from natpn_head.families.negative_binomial import NegativeBinomialFamily
 from natpn_head.families.normal import NormalFamily
 from natpn_head.families.poisson import PoissonFamily
 from natpn_head.families.von_mises import VonMisesFamily
+from natpn_head.families.von_mises_fisher import VonMisesFisherFamily
 
 __all__ = ["FAMILIES", "Family", "Posterior", "families_for"]
 
@@ -17,6 +18,7 @@ _ALL: list[type[Family]] = [
     PoissonFamily,
     NegativeBinomialFamily,
     VonMisesFamily,
+    VonMisesFisherFamily,
 ]
 FAMILIES = {family.name: family for family in _ALL}
 

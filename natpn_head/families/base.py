@@ -1,13 +1,17 @@
 """The interface of a target family.
 
 The decoder's `outputs` (..., width) pass through the family's link to an `estimate`
-(..., *shape, parameters), which stands for χ(x) in whichever form is numerically safe. `shape`
-is () for one target per row and (K,) for several.
+(..., *each, parameters), which stands for χ(x) in whichever form is numerically safe. `each`
+is () for one target per row and (K,) for several. It is the `shape` of a row's label too, unless
+that label is one vector.
+
+An interval is a pair of tensors, by default (low, high), which only its family reads.
 """
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from statistics import NormalDist
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -41,13 +45,18 @@ class Family(Part, ABC):
     tempered: ClassVar[bool] = False
     # Whether a backbone's own outputs have one obvious meaning for this family.
     can_keep_classifier: ClassVar[bool] = False
+    # Of `errors` and `width`, where it is not the targets' own.
+    error_unit: ClassVar[str | None] = None
+    # What a table calls the `interval_cells` of a 90% interval.
+    interval_columns: ClassVar[tuple[str, ...]] = ("low_90", "high_90")
 
     log_spread: Tensor
 
     def __init__(self, shape: Sequence[int] = (), classes: int = 0) -> None:
         super().__init__()
         self.shape, self.classes = tuple(shape), classes
-        self.register_buffer("log_spread", torch.zeros(self.shape))
+        self.each = () if self.labels.is_vector else self.shape
+        self.register_buffer("log_spread", torch.zeros(self.each))
 
     @property
     def strata(self) -> int:
@@ -81,11 +90,11 @@ class Family(Part, ABC):
 
     @abstractmethod
     def update(self, estimate: Tensor, log_evidence: Tensor) -> Posterior:
-        """The conjugate update; `log_evidence` is bounded above and broadcasts over `shape`."""
+        """The conjugate update; `log_evidence` is bounded above and broadcasts over `each`."""
 
     @abstractmethod
     def target_entropy(self, estimate: Tensor) -> Tensor:
-        """(..., *shape) entropy of the target distribution at χ(x)."""
+        """(..., *each) entropy of the target distribution at χ(x)."""
 
     def pool(self, estimates: Tensor, log_shares: Tensor) -> Tensor:
         """The weighted mean of χ over the first dimension. By default χ is held as its log."""
@@ -136,7 +145,7 @@ class Family(Part, ABC):
 
     def total(self, per_target: Tensor) -> Tensor:
         """Sums a quantity over a row's several targets."""
-        return per_target.sum(-1) if self.shape else per_target
+        return per_target.sum(-1) if self.each else per_target
 
     def bayesian_loss(self, posterior: Posterior, targets: Tensor, entropy_weight: float) -> Tensor:
         """(...) values of −E[log P(y|θ)] − λ·H[Q]."""
@@ -149,13 +158,22 @@ class Family(Part, ABC):
         return -self.total(predictive.log_prob(targets.to(estimate.dtype)))
 
     def nonconformity(self, estimate: Tensor, log_evidence: Tensor, targets: Tensor) -> Tensor:
-        """(..., *shape) conformal scores: minus the log of the predictive tail beyond a target."""
+        """(..., *each) conformal scores: minus the log of the predictive tail beyond a target."""
         tail: Tensor = self.posterior(estimate, log_evidence).predictive().tail(targets)
         return -tail.log()
 
+    def conforming(self, predictive: Any, bound: Tensor) -> tuple[Tensor, Tensor]:
+        """The interval of the targets whose nonconformity is within `bound`."""
+        low, high = predictive.central((-bound.double()).exp())
+        return low, high
+
     def errors(self, values: Tensor, targets: Tensor) -> Tensor:
-        """(..., *shape) sizes of the prediction errors."""
+        """(..., *each) sizes of the prediction errors."""
         return (values - targets).abs()
+
+    def residuals(self, values: Tensor, targets: Tensor) -> Tensor:
+        """Errors on a scale where their sizes are about half-normal. Negative ones are harmless."""
+        return self.errors(values, targets)
 
     def opened(self, estimate: Tensor, log_evidence: Tensor, value: Tensor) -> Tensor:
         """The mean, or the probability of `value`, on a scale where its noise is about even."""
@@ -164,6 +182,11 @@ class Family(Part, ABC):
     def closed(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         """An interval, back from that scale."""
         return low, high
+
+    def credible(self, centre: Tensor, deviation: Tensor, level: float) -> tuple[Tensor, Tensor]:
+        """The interval around an `opened` centre, whose `open_gap` has this root mean square."""
+        reach = NormalDist().inv_cdf(0.5 + level / 2) * deviation
+        return self.closed(centre - reach, centre + reach)
 
     def open_gap(self, first: Tensor, second: Tensor) -> Tensor:
         return first - second
@@ -176,14 +199,17 @@ class Family(Part, ABC):
         """A variance on that scale which fits on few rows share, so their gap does not show it."""
         return 0.0
 
-    def width(self, low: Tensor, high: Tensor) -> Tensor:
+    def interval_cells(self, low: Tensor, high: Tensor, /) -> tuple[Tensor, ...]:
+        return low, high
+
+    def width(self, low: Tensor, high: Tensor, /) -> Tensor:
         return high - low
 
-    def covers(self, low: Tensor, high: Tensor, targets: Tensor) -> Tensor:
+    def covers(self, low: Tensor, high: Tensor, targets: Tensor, /) -> Tensor:
         return (low <= targets) & (targets <= high)
 
     def _per_target(self, per_row: Tensor) -> Tensor:
-        return per_row[..., None] if self.shape else per_row
+        return per_row[..., None] if self.each else per_row
 
     def _per_output(self, outputs: Tensor, parameters: int = 1) -> Tensor:
         """(..., parameters · K) to (..., *shape, parameters)."""

@@ -103,6 +103,10 @@ class CountFamily(Family):
     def statistics(self, targets: Tensor) -> Tensor:
         return targets.log()[..., None]
 
+    def residuals(self, values: Tensor, targets: Tensor) -> Tensor:
+        """Between roots, since the noise grows with the mean."""
+        return (values.sqrt() - targets.sqrt()).abs()
+
     def opened(self, estimate: Tensor, log_evidence: Tensor, value: Tensor) -> Tensor:
         return self.value(estimate, log_evidence).log()
 

@@ -9,6 +9,7 @@ from torch import Tensor, distributions
 from torch.distributions import constraints
 
 from natpn_head.families.base import MAX_LOG_EVIDENCE, Family
+from natpn_head.families.special import interpolate
 from natpn_head.labels import Angles
 
 LOG_2PI = math.log(2 * math.pi)
@@ -66,12 +67,12 @@ class NoisyAngle(distributions.Distribution):
     def tail(self, value: Tensor) -> Tensor:
         """The probability beyond `value`, on its side of the mean, up to the opposite point."""
         offsets, tails = self._tails()
-        return _interpolate(wrap(value - self.loc).abs().double(), offsets, tails)
+        return interpolate(wrap(value - self.loc).abs().double(), offsets, tails)
 
     def central(self, tail: Tensor) -> tuple[Tensor, Tensor]:
         """The arc, anticlockwise from low to high, whose `tail` is at least the given one."""
         offsets, tails = self._tails()
-        reach = _interpolate(tail.double().expand(self.loc.shape), tails.flip(-1), offsets.flip(-1))
+        reach = interpolate(tail.double().expand(self.loc.shape), tails.flip(-1), offsets.flip(-1))
         reach = torch.where(tail > 0, reach, math.pi).clamp(max=math.pi - 1e-6)
         return wrap(self.loc - reach).to(self.loc.dtype), wrap(self.loc + reach).to(self.loc.dtype)
 
@@ -91,13 +92,6 @@ def _noisy_log_density(offset: Tensor, k: Tensor, kappa: Tensor) -> Tensor:
     length = (squared + 1e-20).sqrt()
     shortfall = 4 * k * kappa * (offset / 2).sin().square() / (length + k + kappa)
     return _log_i0e(length) - _log_i0e(k) - _log_i0e(kappa) - shortfall - LOG_2PI
-
-
-def _interpolate(x: Tensor, xs: Tensor, ys: Tensor) -> Tensor:
-    x = x[..., None].contiguous()
-    right = torch.searchsorted(xs.contiguous(), x).clamp(1, xs.shape[-1] - 1)
-    x0, x1, y0, y1 = (t.gather(-1, i) for t in (xs, ys) for i in (right - 1, right))
-    return torch.lerp(y0, y1, ((x - x0) / (x1 - x0)).nan_to_num().clamp(0, 1))[..., 0]
 
 
 class VonMises(distributions.VonMises):
@@ -197,8 +191,8 @@ class VonMisesFamily(Family):
     def open_gap(self, first: Tensor, second: Tensor) -> Tensor:
         return wrap(first - second)
 
-    def width(self, low: Tensor, high: Tensor) -> Tensor:
+    def width(self, low: Tensor, high: Tensor, /) -> Tensor:
         return torch.remainder(high - low, 2 * math.pi)
 
-    def covers(self, low: Tensor, high: Tensor, targets: Tensor) -> Tensor:
+    def covers(self, low: Tensor, high: Tensor, targets: Tensor, /) -> Tensor:
         return self.width(low, targets) <= self.width(low, high)

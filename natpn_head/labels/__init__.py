@@ -2,12 +2,13 @@
 
 from natpn_head.labels.base import Label, Labels, as_rows
 from natpn_head.labels.classes import ClassLabels, LabelSets
-from natpn_head.labels.numbers import Angles, Counts, RealTargets
+from natpn_head.labels.numbers import Angles, Counts, Directions, RealTargets
 
 __all__ = [
     "Angles",
     "ClassLabels",
     "Counts",
+    "Directions",
     "Label",
     "LabelSets",
     "Labels",

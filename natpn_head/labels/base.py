@@ -79,6 +79,8 @@ class Labels(ABC):
     names: list[str] | None = None
 
     has_classes: ClassVar[bool] = False
+    # Whether a row's numbers are one target together, rather than several.
+    is_vector: ClassVar[bool] = False
 
     def learn(self, rows: list[Any]) -> Self:
         """Checks every row, and returns the labels grown to cover them."""
@@ -134,7 +136,7 @@ class Labels(ABC):
 
     def depth(self) -> int:
         """How many dimensions one label has."""
-        return len(self.shape)
+        return 1 if self.is_vector else len(self.shape)
 
     def looks_per_position(self, rows: list[Any]) -> bool:
         return bool(rows) and is_sequence(rows[0]) and rank_of(rows[0]) >= 2

@@ -1,7 +1,8 @@
 """Targets that are numbers."""
 
 import math
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, Self
 
@@ -9,7 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from natpn_head.labels.base import Label, Labels, Where
+from natpn_head.labels.base import Label, Labels, Where, is_sequence
+
+# How far a direction's length may be from 1: enough for components rounded to two decimals.
+LENGTH_TOLERANCE = 0.02
+MAX_SHOWN = 8
 
 
 class RealTargets(Labels):
@@ -43,18 +48,24 @@ class RealTargets(Labels):
         if not fits:
             index = next(i for i, value in enumerate(values) if not _has_numbers(value, width))
             raise ValueError(
-                f"The target in {where(index)} is {values[index]!r}. "
+                f"The target in {where(index)} is {_brief(values[index], repr)}. "
                 f"Give {width} number{'s' * (width > 1)} per row, or drop that row."
             )
         targets = targets.reshape(len(values), width)
         for bad, problem in self._problems(targets):
             if bad.any():
                 index = int(bad.any(1).argmax())
-                raise ValueError(f"The target in {where(index)} is {values[index]}: {problem}.")
+                shown = _brief(values[index], str)
+                raise ValueError(f"The target in {where(index)} is {shown}: {problem}.")
         return torch.from_numpy(targets.reshape(len(values), *self.shape).copy())
 
     def _problems(self, targets: np.ndarray) -> Iterable[tuple[np.ndarray, str]]:
         yield ~np.isfinite(targets), "it is missing or infinite. Fill it in or drop that row"
+
+
+def _brief(value: Any, spelled: Callable[[Any], str]) -> str:
+    is_long = is_sequence(value) and len(value) > MAX_SHOWN
+    return f"a list of {len(value)} values" if is_long else spelled(value)
 
 
 def _has_numbers(value: Any, width: int) -> bool:
@@ -90,3 +101,42 @@ class Angles(RealTargets):
         yield from super()._problems(targets)
         beyond = np.abs(targets) > 8 * math.pi
         yield beyond, "angles are radians. Convert degrees, or wrap turns into (-pi, pi]"
+
+
+class Directions(RealTargets):
+    """Unit vectors in three or more dimensions."""
+
+    is_vector = True
+
+    def ignored(self, targets: Tensor) -> Tensor:
+        return Labels.ignored(self, targets)
+
+    def _learn(self, values: list[Any], where: Where) -> Self:
+        if not self.shape_is_known:
+            # Most rows' size, so that an odd first row is the one to be named.
+            sizes = Counter(len(value) for value in values if is_sequence(value))
+            size = sizes.most_common(1)[0][0] if sizes else 1
+            if size < 3:
+                raise ValueError(
+                    f"A direction has three or more numbers, and the target in {where(0)} is "
+                    f"{_brief(values[0], str)}. For an angle, or a direction in a plane, give "
+                    'radians and use task="angle". For latitude a and longitude b, give '
+                    "(cos a cos b, cos a sin b, sin a)."
+                )
+            return replace(self, shape=[size], shape_is_known=True)._learn(values, where)
+        return super()._learn(values, where)
+
+    def _encode(self, values: list[Any], where: Where) -> Tensor:
+        return torch.nn.functional.normalize(super()._encode(values, where), dim=-1)
+
+    def _problems(self, targets: np.ndarray) -> Iterable[tuple[np.ndarray, str]]:
+        yield from super()._problems(targets)
+        lengths = np.linalg.norm(targets, axis=1, keepdims=True)
+        yield lengths == 0, "a zero vector has no direction. Fill it in or drop that row"
+        if (is_off := np.abs(lengths - 1) > LENGTH_TOLERANCE).any():
+            yield (
+                is_off,
+                f"its length is {lengths[is_off][0]:.3g}, not 1. Divide each vector by its length, "
+                'or use task="regression" if the length matters. For latitude a and longitude b, '
+                "give (cos a cos b, cos a sin b, sin a)",
+            )

@@ -118,12 +118,11 @@ def _of_others(
             odds > LABEL_ODDS, 1 - targets, targets
         )
     value = family.value(estimate, certain)
-    errors = family.errors(value, targets).reshape(len(targets), -1).double()
-    if family.task == "count":  # whose noise grows with the mean
-        errors = (value.sqrt() - targets.sqrt()).abs().reshape(len(targets), -1).double()
+    residuals = family.residuals(value, targets).reshape(len(targets), -1).double()
+    errors = residuals.abs()
     spread = torch.maximum(1.48 * errors.median(0).values, errors.quantile(0.8, dim=0) / 1.28)
     least = 1e-3 * targets.reshape(len(targets), -1).double().std(0, correction=0) + 1e-30
-    deviations = (errors / torch.maximum(spread, least)).amax(1)
+    deviations = (residuals / torch.maximum(spread, least)).amax(1)
     return _rising(deviations, RESIDUAL_DEVIATIONS), labels.as_targets(value)
 
 

@@ -6,9 +6,29 @@ import pytest
 import torch
 from samples import task_data
 from torch import distributions
+from torch.nn.functional import normalize
 
 from natpn_head.families import FAMILIES
 from natpn_head.families.base import ClassFamily
+
+
+class OnSphere:
+    """The von Mises-Fisher in three dimensions, where it needs no Bessel function."""
+
+    def __init__(self, axis, kappa):
+        self.axis, self.kappa = axis, kappa
+
+    def log_prob(self, y):
+        normalizer = 4 * math.pi * self.kappa.sinh() / self.kappa
+        return self.kappa * (self.axis * y).sum(-1) - normalizer.log()
+
+    def sample(self, shape=()):
+        axis = self.axis.expand(*shape, *self.axis.shape)
+        least = (-2 * self.kappa).exp()
+        cosine = 1 + (least + (1 - least) * torch.rand_like(axis[..., :1])).log() / self.kappa
+        across = normalize(torch.linalg.cross(axis, torch.randn_like(axis)), dim=-1)
+        return cosine * axis + (1 - cosine.square()).sqrt() * across
+
 
 # The likelihood P(y | θ) of each family, written with torch's own distributions.
 LIKELIHOODS = {
@@ -18,17 +38,21 @@ LIKELIHOODS = {
     "poisson": lambda _, theta: distributions.Poisson(theta),
     "negative_binomial": lambda f, theta: distributions.NegativeBinomial(f.dispersion, 1 - theta),
     "von_mises": lambda f, theta: distributions.VonMises(theta, f.kappa),
+    "von_mises_fisher": lambda f, theta: OnSphere(theta, 3 / f.scatter),
 }
 DRAWS = 100_000
 
 
 def build(name, dtype=torch.float64):
     kind = FAMILIES[name]
-    targets = task_data(kind.task)[1]
-    family = kind((), 3)
+    is_vector = kind.labels.is_vector
+    targets = normalize(torch.randn(300, 3) + 0.5) if is_vector else task_data(kind.task)[1]
+    family = kind(targets.shape[1:] if is_vector else (), 3)
     family.match_prior(targets.double())
     targets = targets if family.strata else targets.to(dtype)
     outputs = 0.7 * torch.randn(4, sum(family.stages), dtype=dtype)
+    if is_vector:  # θ does not hold κ, so every row gets the one of the likelihood above
+        outputs[:, -1] = 0
     return family.to(dtype), outputs, targets[:4]
 
 
