@@ -134,6 +134,15 @@ def test_a_narrow_bundle_and_a_constant():
     assert (p.aleatoric + p.epistemic).isfinite().all()
 
 
+@pytest.mark.parametrize("labels", [[UP, [0, 0, -1]], [UP, UP], torch.eye(200)[:12]])
+def test_very_few_rows(labels):
+    x = torch.randn(len(labels), 5)
+    with pytest.warns(UserWarning, match="held out"):
+        p = fit(x, labels).predict(torch.cat([x, 1000 * x]))
+    torch.testing.assert_close(p.value.norm(dim=1), torch.ones(len(p)))
+    assert (p.aleatoric + p.epistemic + p.predictive.central(double(0.05))[1]).isfinite().all()
+
+
 def test_far_away_nothing_is_ruled_out(head):
     p = head.predict(1000 * data(50, seed=1)[0])
     assert set(p.decision) == {"unfamiliar"}
