@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from natpn_head.adapter import adapters
+from natpn_head.backends import check_backend
 from natpn_head.config import HeadConfig
 from natpn_head.families import families_for
 from natpn_head.model import NatPNModel
@@ -29,6 +30,7 @@ def attach(
     prompt: str | None = None,
     max_length: int | None = None,
     long_texts: str = "truncate",
+    backend: str = "torch",
     revision: str | None = None,
     subfolder: str | None = None,
     token: str | bool | None = None,
@@ -47,12 +49,14 @@ def attach(
         prompt: Words to put before every text, in place of the model's default.
         max_length: The most tokens in one pass, in place of the model's own limit.
         long_texts: "truncate" cuts a longer text; "chunk" reads all of it, in windows.
+        backend: "torch"; or on a CPU, "onnx" or "onnx-int8", which are faster.
         revision, subfolder, token: Which files of the Hub to read, and with what right.
         dtype: What a name or folder is loaded as: float32 by default, "auto" for the checkpoint's.
 
     >>> natpn.attach(backbone).fit(features, labels).predict([3, 3, 3, 3]).value
     ['high']
     """
+    check_backend(backend)
     family = families_for(task)[0]
     if keep_classifier and not family.can_keep_classifier:
         raise ValueError(
@@ -80,7 +84,7 @@ def attach(
         raise ValueError(
             f"This backbone's classifier is for task={own!r}, not {task!r}; pass that."
         )
-    return NatPNModel(adapter, task, config)
+    return NatPNModel(adapter, task, config, backend)
 
 
 def given(**options: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,9 @@ import torch
 from torch import nn
 
 from natpn_head.attaching import dtype_of, given, open_backbone
+from natpn_head.backends import check_backend
+from natpn_head.basics.notices import warn
+from natpn_head.calibration import Calibration
 from natpn_head.config import HeadConfig
 from natpn_head.ensembles import Ensemble
 from natpn_head.head import NatPNHead
@@ -26,6 +30,7 @@ def load(
     backbone: BackboneOrName | list[BackboneOrName] = None,
     *,
     processor: Any = None,
+    backend: str | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
     token: str | bool | None = None,
@@ -37,21 +42,25 @@ def load(
         path: A folder or a Hub name.
         backbone: One that is in memory, has moved, or whose code could not be saved.
         processor: Your own preprocessing, if the head was fitted with it.
+        backend: As in `attach`, if not the one that it was saved with.
         revision, subfolder: Where in a Hub repository the head is.
         token: For a private head or backbone, if you are not logged in.
         dtype: What the backbone runs in, if not what it was fitted in.
 
+    Another precision than the head was calibrated at voids the guarantees until `calibrate`.
     For an ensemble, `backbone` and `processor` may each be a list with one entry per member.
 
     >>> model.save_pretrained("my-model")
     >>> natpn.load("my-model", backbone).classes
     ['high', 'low']
     """
+    if backend is not None:
+        check_backend(backend)
     options = given(token=token, dtype=None if dtype == "auto" else dtype_of(dtype))
 
     def build(reader: Reader) -> NatPNModel | NatPNHead | Ensemble:
         if not isinstance(saved := reader.saved, schema.Ensemble):
-            return _learner(saved, reader, options, backbone, processor)
+            return _learner(saved, reader, options, backend, backbone, processor)
         lists = [
             x if isinstance(x, list | tuple) else [x] * len(saved.members)
             for x in (backbone, processor)
@@ -59,24 +68,35 @@ def load(
         if {len(each) for each in lists} != {len(saved.members)}:
             raise ValueError(f"This ensemble has {len(saved.members)} members; list as many.")
         joined = Ensemble(
-            _learner(one, reader, options, *own)
+            _learner(one, reader, options, backend, *own)
             for one, *own in zip(saved.members, *lists, strict=True)
         )
-        joined._set_calibration(
-            schema.from_record(saved.calibration, reader.tensors(saved.weights))
-        )
+        calibration = schema.from_record(saved.calibration, reader.tensors(saved.weights))
+        joined._set_calibration(_with_precision(calibration, saved.members))
         return joined
 
     with torch.inference_mode(False):
-        return read_folder(_folder(os.fspath(path), revision, subfolder or "", token), build)
+        loaded = read_folder(_folder(os.fspath(path), revision, subfolder or "", token), build)
+    if (scorer := loaded._scorer()).has_other_precision():
+        warn(
+            f"This head's thresholds were set in {scorer.calibration.precision}, and it now runs in "
+            f"{scorer.precision()}. They are approximate until you call calibrate."
+        )
+    return loaded
 
 
 def _learner(
-    saved: schema.Head, reader: Reader, options: dict[str, Any], backbone: Any, processor: Any
+    saved: schema.Head,
+    reader: Reader,
+    options: dict[str, Any],
+    backend: str | None,
+    backbone: Any,
+    processor: Any,
 ) -> NatPNModel | NatPNHead:
     config, state = HeadConfig(**saved.config), restore_state(saved, reader)
     learner: NatPNModel | NatPNHead
     if isinstance(saved, schema.Model):
+        check_backend(backend := backend or saved.backend)
         if backbone is not None:
             fitted_in = (
                 {} if isinstance(backbone, nn.Module) else {"dtype": dtype_of(saved.backbone.dtype)}
@@ -84,13 +104,28 @@ def _learner(
             keeps = saved.backbone.options["keep_classifier"]
             backbone = open_backbone(backbone, keeps, fitted_in | options)
         adapter = restore_adapter(saved.backbone, reader, backbone, processor, options)
-        learner = NatPNModel(adapter, saved.task, config)
+        learner = NatPNModel(adapter, saved.task, config, backend)
     elif backbone is not None:
         raise ValueError("This head was fitted on features and has no backbone; leave it out.")
+    elif backend not in (None, "torch"):
+        raise ValueError("backend= runs a backbone, and this head has none; leave it out.")
     else:
         learner = NatPNHead(saved.task, config)
+    state = state.replace(calibration=_with_precision(state.calibration, [saved]))
     learner._head = state.bound_to(learner._encoder())
     return learner
+
+
+def _with_precision(calibration: Calibration, members: Sequence[schema.Head]) -> Calibration:
+    """Format 1 did not record it, but it follows from how the backbones were saved."""
+    names = [
+        "bfloat16" if saved.config["autocast"] else saved.backbone.dtype.replace("64", "32")
+        for saved in members
+        if isinstance(saved, schema.Model)
+    ]
+    if calibration.precision or not calibration.guaranteed:
+        return calibration
+    return calibration.replace(precision=", ".join(names) or None)
 
 
 def _folder(name: str, revision: str | None, subfolder: str, token: str | bool | None) -> Path:

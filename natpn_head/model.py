@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from natpn_head.adapter import Adapter
+from natpn_head.backends import CANNOT_TRAIN, OnnxBackbone, Runtime
 from natpn_head.config import HeadConfig
 from natpn_head.encoding.batches import Pass
 from natpn_head.encoding.encoder import Backbone
@@ -31,8 +32,13 @@ class NatPNModel(Learner):
     ['high']
     """
 
-    def __init__(self, adapter: Adapter, task: str, config: HeadConfig | None) -> None:
+    def __init__(
+        self, adapter: Adapter, task: str, config: HeadConfig | None, backend: str = "torch"
+    ) -> None:
         super().__init__(task, config)
+        self._runtime = None if backend == "torch" else Runtime(backend)
+        if self._runtime is not None:
+            self._runtime.check(adapter)
         self._adapter = adapter
         self._thaw: Thaw | None = None
         self._is_detached = False
@@ -40,6 +46,15 @@ class NatPNModel(Learner):
         self._alone: tuple[FitState | None, FitState | None] = (None, None)
         nn.Module.register_state_dict_post_hook(self, _make_savable)
         self.eval()
+
+    @property
+    def backend(self) -> str:
+        """What runs the backbone in every verb: "torch", "onnx" or "onnx-int8".
+
+        >>> model.backend
+        'torch'
+        """
+        return "torch" if self._runtime is None else self._runtime.name
 
     @property
     def backbone(self) -> nn.Module:
@@ -146,6 +161,8 @@ class NatPNModel(Learner):
         torch.Size([100, 16])
         """
         run = Pass(batch_size, progress, per_position=self._adapter.pooling == "none")
+        if self._runtime is not None:
+            self._runtime.follow(self._attached(), thorough=False)
         return embed(self._encoder(), self._head, inputs, run)
 
     def unfreeze(self, blocks: int | None = None) -> Self:
@@ -157,6 +174,8 @@ class NatPNModel(Learner):
         >>> [weight.requires_grad for weight in model.unfreeze(1).backbone.parameters()]
         [False, False, True, True]
         """
+        if self._runtime is not None:
+            raise ValueError(CANNOT_TRAIN)
         thaw = self._thaw or Thaw(self._attached())
         thaw.open(blocks)
         self._thaw = thaw
@@ -218,6 +237,8 @@ class NatPNModel(Learner):
         return self._adapter
 
     def _encoder(self) -> Backbone:
+        if self._runtime is not None:
+            return OnnxBackbone.of(self._attached(), autocast=False, runtime=self._runtime)
         return Backbone.of(self._attached(), self.head_config.autocast, self._thaw)
 
 

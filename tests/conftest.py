@@ -15,3 +15,8 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    os.environ["NATPN_CACHE"] = str(tmp_path_factory.mktemp("graphs"))

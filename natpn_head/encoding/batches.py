@@ -19,6 +19,7 @@ from natpn_head.data.source import Source
 from natpn_head.encoding.processes import ALONE, Team
 
 T = TypeVar("T")
+MOST_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -112,9 +113,8 @@ def encoded_batches(adapter: Adapter, source: Source, run: Pass) -> Iterator[Pen
         numbered = source.numbered(run.team.rank, run.team.size)
         while window := list(itertools.islice(numbered, length)):
             indices = [index for index, _ in window]
-            rows = encode_rows(
-                adapter, [item for _, (item, _) in window], indices, run.per_position
-            )
+            items = [item for _, (item, _) in window]
+            rows = _encode_on_threads(adapter, items, indices, run.per_position)
             keys = torch.tensor([key_of(row.tensors) for row in rows]) if run.keyed else None
             yield Pending(indices, [label for _, (_, label) in window], rows, keys)
 
@@ -137,6 +137,26 @@ def encode_rows(
             except ValueError as error:
                 raise ValueError(f"Row {index}: {error}") from error
         raise
+
+
+def _encode_on_threads(
+    adapter: Adapter, items: Sequence[Any], indices: Sequence[int], per_position: bool
+) -> list[Encoded]:
+    """Pillow decodes and resizes without Python's lock, so pictures are shared among threads."""
+    threads = min(len(items), torch.get_num_threads(), MOST_THREADS)
+    if (
+        threads < 2
+        or not adapter.plan
+        or not adapter.takes_images()
+        or isinstance(items[0], Tensor)
+    ):
+        return encode_rows(adapter, items, indices, per_position)
+
+    def encode(item: Any, index: int) -> Encoded:
+        return encode_rows(adapter, [item], [index], per_position)[0]
+
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(encode, items, indices))
 
 
 def similar_rows(adapter: Adapter, rows: Sequence[Encoded], most: int) -> list[list[int]]:

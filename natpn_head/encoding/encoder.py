@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from natpn_head.encoding.batches import Batch, Pass
 from natpn_head.encoding.features import feature_batches
 from natpn_head.encoding.fingerprint import Watch
 from natpn_head.encoding.processes import ALONE, Team, assemble
-from natpn_head.encoding.reading import check_inputs, precision_name, read_batches
+from natpn_head.encoding.reading import check_inputs, precision_name, read_with_torch
 from natpn_head.encoding.unfreezing import Thaw
 from natpn_head.labels import Labels
 
@@ -96,16 +96,17 @@ class Backbone(Encoder):
     autocast: bool
 
     @classmethod
-    def of(cls, adapter: Adapter, autocast: bool, thaw: Thaw | None = None) -> "Backbone":
+    def of(cls, adapter: Adapter, autocast: bool, thaw: Thaw | None = None, **own: Any) -> Self:
         device, dtype = adapter.placement()
         dtype, kept = torch.promote_types(dtype, torch.float32), adapter.keep_classifier
-        return cls(device, dtype, adapter.backbone, kept, thaw, adapter=adapter, autocast=autocast)
+        own |= {"adapter": adapter, "autocast": autocast}
+        return cls(device, dtype, adapter.backbone, kept, thaw, **own)
 
     def source(self, inputs: Any, columns: list[str] | None) -> Source:
         return Source(inputs, self.adapter.is_one_input, columns)
 
     def batches(self, source: Source, run: Pass) -> Iterator[Batch]:
-        return run.watched(read_batches(self.adapter, source, run, self.autocast), source)
+        return run.watched(read_with_torch(self.adapter, source, run, self.autocast), source)
 
     def output_names(self) -> list[Any] | None:
         return self.adapter.output_names() if self.keeps_classifier else None

@@ -78,6 +78,7 @@ class Watch:
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         self._fingerprint = Fingerprint.of(weights)
+        self._digest = self._fingerprint.digest()
         self._verdict: tuple[object, bool] = (None, False)
 
     def has_changed(
@@ -89,6 +90,20 @@ class Watch:
             verdict = (seen, not self._fingerprint.matches(Fingerprint.of(weights())))
             self._verdict = verdict
         return verdict[1]
+
+    def is_of_same(self, other: "Watch") -> bool:
+        """Whether the two were given the same weights."""
+        return self._digest == other._digest
+
+    @property
+    def last_glance(self) -> object:
+        """Differs after an edit of the weights that the last check saw."""
+        return self._verdict[0]
+
+    @property
+    def saw_change(self) -> bool:
+        """The last check's verdict."""
+        return self._verdict[1]
 
     def forget(self) -> None:
         """Makes the next check read everything."""

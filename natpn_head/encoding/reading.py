@@ -1,7 +1,7 @@
 """Runs a frozen backbone over inputs."""
 
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -51,19 +51,29 @@ def read_pending(adapter: Adapter, pending: Pending, run: Pass, autocast: bool) 
     return reading.map(lambda x: x.float() if x.dtype in (torch.float16, torch.bfloat16) else x)
 
 
-def read_batches(adapter: Adapter, source: Source, run: Pass, autocast: bool) -> Iterator[Batch]:
-    truncated, cache = 0, None
+def read_with_torch(adapter: Adapter, source: Source, run: Pass, autocast: bool) -> Iterator[Batch]:
+    def read(pending: Pending) -> Reading:
+        with torch.no_grad():
+            return read_pending(adapter, pending, run, autocast)
+
     with in_eval_mode(adapter.backbone):
-        for pending in encoded_batches(adapter, source, run):
-            truncated += sum(row.truncated for row in pending.rows)
-            compute = torch.no_grad()(partial(read_pending, adapter, pending, run, autocast))
-            if run.cache_dir is None or pending.keys is None:
-                yield pending.with_reading(compute())
-                continue
-            if cache is None:  # only now has the adapter made its plan
-                settings = (run.per_position, run.statistics, precision_name(adapter, autocast))
-                cache = FeatureCache(run.cache_dir, identity_of(adapter, settings))
-            yield pending.with_reading(cache.fetch(pending.keys, compute))
+        yield from read_batches(adapter, source, run, read, precision_name(adapter, autocast))
+
+
+def read_batches(
+    adapter: Adapter, source: Source, run: Pass, read: Callable[[Pending], Reading], method: str
+) -> Iterator[Batch]:
+    """`method` names how `read` computes, so that the cache keeps the methods apart."""
+    truncated, cache = 0, None
+    for pending in encoded_batches(adapter, source, run):
+        truncated += sum(row.truncated for row in pending.rows)
+        if run.cache_dir is None or pending.keys is None:
+            yield pending.with_reading(read(pending))
+            continue
+        if cache is None:  # only now has the adapter made its plan
+            settings = (run.per_position, run.statistics, method)
+            cache = FeatureCache(run.cache_dir, identity_of(adapter, settings))
+        yield pending.with_reading(cache.fetch(pending.keys, partial(read, pending)))
     if truncated:
         warn(
             f"{truncated} input{'s were' if truncated > 1 else ' was'} longer than the model takes "

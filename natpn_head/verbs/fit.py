@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from natpn_head.backends import CANNOT_TRAIN, OnnxBackbone
 from natpn_head.basics import limits
 from natpn_head.basics.notices import warn
 from natpn_head.calibration import DEFAULT_FALSE_ALARM, Calibration, rows_needed, sharpened
@@ -43,6 +44,8 @@ def fit(
     run: Pass,
 ) -> FitState:
     """Of an `earlier` state, only what it knows of the backbone's training carries over."""
+    if train_backbone and isinstance(encoder, OnnxBackbone):
+        raise ValueError(CANNOT_TRAIN)
     columns = feature_columns(inputs, labels)
     source = encoder.source(inputs, columns)
     kind = families_for(context.task)[0].labels

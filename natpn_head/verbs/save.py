@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+from natpn_head.backends import OnnxBackbone
 from natpn_head.encoding.encoder import Backbone
 from natpn_head.saving import hub, schema
 from natpn_head.saving.backbone import describe_backbone
@@ -37,4 +38,5 @@ def _describe(scorer: OneScorer, writer: Writer) -> schema.Head | schema.Model:
     if not isinstance(encoder, Backbone):
         return schema.Head(*fields)
     is_tuned = state.is_tuned or state.backbone_changed(encoder)
-    return schema.Model(*fields, describe_backbone(encoder.adapter, writer, is_tuned))
+    backend = encoder.runtime.name if isinstance(encoder, OnnxBackbone) else "torch"
+    return schema.Model(*fields, describe_backbone(encoder.adapter, writer, is_tuned), backend)

@@ -1,17 +1,20 @@
 """A scorer gives the scores of inputs: from one fitted head, or from several joined."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from natpn_head.backends import OnnxBackbone
 from natpn_head.basics.notices import warn
 from natpn_head.calibration import Calibration, sharpened
 from natpn_head.calibration.drift import with_signals
 from natpn_head.config import HeadConfig
-from natpn_head.data.rows import Scores
+from natpn_head.data.rows import Reading, Scores
 from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Pass
 from natpn_head.encoding.encoder import Encoder
@@ -126,9 +129,12 @@ class OneScorer(Scorer):
         parts, order, cut = [], [], []
         may_have_moved = self.encoder.thaw is not None or state.was_saved_stale
         with_votes = not (may_have_moved and state.latents_moved(self.encoder, thorough=False))
+        score: Callable[[Reading], Scores] = partial(state.score, with_votes=with_votes)
+        if isinstance(self.encoder, OnnxBackbone) and with_votes:
+            score = self.encoder.scoring(state)
         for batch in self.encoder.batches(source, run):
             reading = batch.reading
-            scores = state.score(reading, with_votes)
+            scores = score(reading)
             if run.keyed:
                 scores = replace(with_signals(scores, reading, state.sketching), keys=batch.keys)
             if targets is not None:

@@ -1,0 +1,89 @@
+"""A backbone's graph: exported once, kept on disk, and checked against PyTorch before each use."""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from natpn_head.adapter import Adapter, Encoded
+from natpn_head.backends.probes import probes_for
+from natpn_head.backends.sessions import OPSET, Session, Tensors, agree, exported, without_outputs
+from natpn_head.basics.files import write_atomically
+from natpn_head.basics.notices import warn
+from natpn_head.data.rows import STATISTICS
+from natpn_head.encoding.batches import similar_rows
+from natpn_head.encoding.cache import identity_of
+from natpn_head.encoding.unfreezing import in_eval_mode
+
+CHECKED_ROWS = 3
+
+
+def cache_folder() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.environ.get("NATPN_CACHE") or Path(home, "natpn-head")).expanduser()
+
+
+def form_of(adapter: Adapter, batch: Tensors) -> tuple[object, ...]:
+    """Batches of one form can share a graph."""
+    form = []
+    for name, tensor in batch.items():
+        shape = list(tensor.shape)
+        for dimension in (0, *adapter.free_dimensions(name, tensor)):
+            shape[dimension] = -1
+        form.append((name, tensor.dtype, *shape))
+    return tuple(form)
+
+
+@torch.no_grad()
+def open_session(
+    adapter: Adapter, rows: list[Encoded], per_position: bool, statistics: bool, int8: bool
+) -> Session:
+    """One that gives the tensors of the `Reading`, for batches of the form of these rows."""
+
+    def read(batch: Tensors) -> Tensors:
+        return adapter.read(batch, per_position, statistics=not per_position).tensors()
+
+    def batched(some: list[Encoded]) -> Tensors:
+        return adapter.place(adapter.collate(some))
+
+    form, made_up = form_of(adapter, batched(rows[:1])), probes_for(adapter)
+    probes = adapter.encode(made_up, per_position) if made_up else []
+    probes = [row for row in probes if form_of(adapter, batched([row])) == form]
+    # Traced on the longest that can share a batch, since a size of one would be taken as fixed.
+    known = (probes or rows) * CHECKED_ROWS
+    joinable = [known[index] for index in similar_rows(adapter, known, len(known))[-1]]
+    example = batched([joinable[0], *joinable[1 - CHECKED_ROWS :]])
+    settings = (form, per_position, OPSET, _versions(adapter))
+    path = cache_folder() / f"{identity_of(adapter, settings)[:32]}.onnx"
+    with in_eval_mode(adapter.backbone):
+        checks = [(batch, read(batch)) for batch in (example, batched(rows[-1:]))]
+        graph = path.read_bytes() if os.access(path, os.R_OK) else None
+        if graph is None or not _is_right(graph, checks):
+            graph = exported(adapter, read, example, adapter.free_dimensions)
+            if not _is_right(graph, checks):
+                raise RuntimeError("ONNX Runtime cannot run its graph, or gives other latents")
+            with suppress(OSError):  # a read-only home costs only the time to export again
+                write_atomically(path, graph, durable=False)
+    if int8:
+        from natpn_head.backends.int8 import quantized
+
+        if (integers := quantized(graph, [batched([row]) for row in probes])) is None:
+            warn('No layer of this backbone gains from int8, so it runs as with backend="onnx".')
+        graph = integers or graph
+    return Session(graph if statistics else without_outputs(graph, STATISTICS.values()))
+
+
+def _is_right(graph: bytes, checks: list[tuple[Tensors, Tensors]]) -> bool:
+    """Not if the file is damaged, or the backbone's code has changed since it was written."""
+    with suppress(Exception):  # the runtime's errors have no common base
+        session = Session(graph)
+        return all(agree(session(batch), truth) for batch, truth in checks)
+    return False
+
+
+def _versions(adapter: Adapter) -> list[object]:
+    modules = {type(module).__module__ for module in adapter.backbone.modules()}
+    packages = sorted({name.partition(".")[0] for name in modules} | {"natpn_head"})
+    return [getattr(sys.modules.get(name), "__version__", None) for name in packages]

@@ -1,0 +1,125 @@
+"""The graphs that one model has opened, and the weights that they were made from."""
+
+import copy
+from typing import Any
+
+import torch
+
+from natpn_head.adapter import Adapter, Encoded
+from natpn_head.backends.graphs import form_of, open_session
+from natpn_head.backends.sessions import Session, Tensors, agree, exported, exporting
+from natpn_head.basics.notices import require
+from natpn_head.data.rows import Reading, Scores
+from natpn_head.encoding.fingerprint import Watch
+from natpn_head.export.onnx import MAX_BYTES
+from natpn_head.fitting.memory import Memory
+from natpn_head.state import FitState
+
+BACKENDS = ("torch", "onnx", "onnx-int8")
+# Each holds the weights once more.
+MOST_GRAPHS = 8
+
+
+def check_backend(name: Any) -> None:
+    if name not in BACKENDS:
+        raise ValueError(f"backend={name!r} is unknown; use one of {list(BACKENDS)}.")
+    if name != "torch":
+        require("onnxruntime", "onnx")
+
+
+class Runtime:
+    """Its graphs are a snapshot of the weights, which `follow` brings up to date."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.is_int8 = name, name == "onnx-int8"
+        self.watch: Watch | None = None
+        self.has_measured_harm = False
+        self._sessions: dict[object, Session] = {}
+        self._head: tuple[object, Session | None] = (None, None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A session cannot be copied, so a copy opens its own."""
+        return Runtime, (self.name,)
+
+    def check(self, adapter: Adapter) -> None:
+        """Raises where this back end cannot run such a backbone."""
+        device, dtype = adapter.placement()
+        if device.type != "cpu" or dtype != torch.float32:
+            raise self.refusal(f"it is in {dtype} on {device}, not in float32 on the CPU")
+        if sum(tensor.nbytes for tensor in adapter.parameters()) > MAX_BYTES:
+            raise self.refusal("it is over 2 GB, which one ONNX graph cannot hold")
+        if adapter.plan.get("chunks"):
+            raise self.refusal('long_texts="chunk" reads a varying number of windows')
+
+    def refusal(self, cause: object) -> ValueError:
+        return ValueError(
+            f'backend={self.name!r} cannot run this backbone: {cause}. Use backend="torch".'
+        )
+
+    def follow(self, adapter: Adapter, thorough: bool) -> None:
+        """Drops the graphs if the backbone has other weights by now."""
+        with exporting:
+            if not self.watch or self.watch.has_changed(
+                adapter.backbone, adapter.weights, thorough
+            ):
+                self.check(adapter)
+                self._sessions, self.has_measured_harm = {}, False
+                self.watch = Watch(adapter.weights())
+
+    def read(
+        self, adapter: Adapter, rows: list[Encoded], per_position: bool, statistics: bool
+    ) -> Reading:
+        batch = {
+            name: tensor.float() if tensor.is_floating_point() else tensor
+            for name, tensor in adapter.collate(rows).items()
+        }
+        key = (form_of(adapter, batch), per_position, statistics)
+        if (session := self._sessions.get(key)) is None:
+            with exporting:
+                session = self._sessions.get(key) or self._open(adapter, rows, *key[1:])
+                self._sessions[key] = session
+        try:
+            found = session(batch)
+        except Exception as error:  # the runtime's errors have no common base
+            raise ValueError(f"The backbone cannot read these inputs: {error}") from error
+        # Integers cannot hold NaN, so such a row would come out looking like any other.
+        for tensor in filter(torch.is_floating_point, batch.values()):
+            found["latent"][~tensor.reshape(len(tensor), -1).sum(1).isfinite()] = torch.nan
+        return Reading.of(found)
+
+    def score(self, state: FitState, reading: Reading) -> Scores:
+        """As `state.score`, which must not be stale, in one call in place of a hundred."""
+        inputs = reading.tensors()
+        key = (state.network, state.shift, state.watches[0].last_glance, *inputs)
+        if (head := self._head)[0] != key:
+            with exporting:
+                if self._head[0] != key:
+                    self._head = (key, _head_session(state, reading))
+                head = self._head
+        return state.score(reading) if head[1] is None else Scores.of(head[1](inputs))
+
+    def _open(
+        self, adapter: Adapter, rows: list[Encoded], per_position: bool, statistics: bool
+    ) -> Session:
+        if len(self._sessions) >= MOST_GRAPHS:
+            raise self.refusal("its inputs come in many sizes, and each needs a graph of its own")
+        try:
+            return open_session(adapter, rows, per_position, statistics, self.is_int8)
+        except RuntimeError as error:
+            raise self.refusal(str(error).rstrip(".")) from error
+
+
+def _head_session(state: FitState, reading: Reading) -> Session | None:
+    """None for a head that only PyTorch can run, such as one with a term from another package."""
+    # A copy, since the exporter swaps the weights for placeholders while other threads may read.
+    state = copy.deepcopy(state.replace(memory=Memory(None), watches=()))
+
+    def score(inputs: Tensors) -> Tensors:
+        return state.score(Reading.of(inputs)).tensors()
+
+    example = reading.take([0, -1, 0]).tensors()
+    try:
+        session = Session(exported(state, score, example))
+        return session if agree(session(example), score(example)) else None
+    except Exception:  # neither the exporter's errors nor the runtime's have a common base
+        return None

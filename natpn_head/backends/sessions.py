@@ -1,0 +1,109 @@
+"""From a PyTorch module to an ONNX graph, and from a graph to a function of named tensors."""
+
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from natpn_head.basics.notices import require
+from natpn_head.export.onnx import _quietly
+
+Tensors = dict[str, Tensor]
+# The first with one operator for attention.
+OPSET = 23
+# Relative to the largest value of an output.
+TOLERANCE = 1e-3
+
+# The exporter patches PyTorch for the whole process while it works.
+exporting = threading.RLock()
+
+
+class _Named(nn.Module):
+    def __init__(self, holder: nn.Module, function: Callable[[Tensors], Tensors], names: list[str]):
+        super().__init__()
+        self.holder, self.function, self.names, self.training = holder, function, names, False
+
+    def forward(self, *inputs: Tensor) -> Tensors:
+        return self.function(dict(zip(self.names, inputs, strict=True)))
+
+
+@torch.no_grad()
+def exported(
+    holder: nn.Module,
+    function: Callable[[Tensors], Tensors],
+    example: Mapping[str, Tensor],
+    free_dimensions: Callable[[str, Tensor], list[int]] = lambda name, tensor: [],
+) -> bytes:
+    """The graph of a function whose weights are in `holder`, for any number of rows."""
+    require("onnxscript", "onnx")
+    shapes = tuple(
+        {0: "batch"} | dict.fromkeys(free_dimensions(name, tensor), "length")
+        for name, tensor in example.items()
+    )
+    module, inputs = _Named(holder, function, list(example)), tuple(example.values())
+    try:
+        with exporting, _quietly():
+            program = torch.onnx.export(
+                module,
+                tuple(tensor.contiguous() for tensor in inputs),
+                input_names=[f"in:{name}" for name in example],
+                output_names=[f"out:{name}" for name in module(*inputs)],
+                dynamic_shapes=(shapes,),
+                opset_version=OPSET,
+                verbose=False,
+            )
+    except Exception as error:  # the exporter's errors have no common base
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise RuntimeError(f"it cannot be exported to ONNX: {cause}") from error
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the paths of this computer
+    return bytes(program.model_proto.SerializeToString())
+
+
+def without_outputs(graph: bytes, names: Iterable[str]) -> bytes:
+    """And without the work that only they needed."""
+    model, dropped = require("onnx", "onnx").load_from_string(graph), {f"out:{x}" for x in names}
+    for output in [output for output in model.graph.output if output.name in dropped]:
+        model.graph.output.remove(output)
+    require("onnxscript.optimizer", "onnx").remove_unused_nodes(model)
+    return bytes(model.SerializeToString())
+
+
+class Session:
+    """Runs a graph on the CPU, with as many threads as PyTorch would use."""
+
+    def __init__(self, graph: bytes) -> None:
+        runtime = require("onnxruntime", "onnx")
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+        # Threads that spin between runs would take the cores from the next session and from PyTorch.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        self._session: Any = runtime.InferenceSession(
+            graph,
+            options,
+            providers=["CPUExecutionProvider"],
+            # A product with a factor folded in loses the fast kernel for a single row.
+            disabled_optimizers=["MatMulScaleFusion"],
+        )
+        self._inputs = [(x.name, x.name.removeprefix("in:")) for x in self._session.get_inputs()]
+        self._outputs = [x.name.removeprefix("out:") for x in self._session.get_outputs()]
+
+    def __call__(self, inputs: Mapping[str, Tensor]) -> Tensors:
+        found = self._session.run(None, {own: inputs[name].numpy() for own, name in self._inputs})
+        return dict(zip(self._outputs, map(torch.from_numpy, found), strict=True))
+
+
+def agree(found: Tensors, truth: Tensors) -> bool:
+    """Equal but for rounding, wherever the truth is a number."""
+
+    def is_close(ours: Tensor, theirs: Tensor) -> bool:
+        if ours.shape != theirs.shape or not theirs.is_floating_point():
+            return torch.equal(ours, theirs)
+        real = theirs.isfinite()
+        limit = TOLERANCE * torch.where(real, theirs, 0).abs().max() + 1e-6
+        return bool(((ours - theirs).abs() <= limit)[real].all())
+
+    return found.keys() == truth.keys() and all(is_close(found[n], x) for n, x in truth.items())

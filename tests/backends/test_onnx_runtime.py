@@ -1,0 +1,231 @@
+"""The ONNX back ends, against the same weights in PyTorch."""
+
+import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import timm
+import torch
+from samples import (
+    QUIET,
+    TOPICS,
+    accuracy,
+    assert_same,
+    count_calls,
+    needs_recent_exporter,
+    pictures,
+    sentences,
+    task_data,
+    text_model,
+    tokenizer,
+    vision_model,
+)
+from torch import nn
+
+import natpn_head as natpn
+
+pytestmark = pytest.mark.filterwarnings("ignore:Only", "ignore:This head's thresholds")
+TEXTS, LABELS = sentences(150)
+FRESH = sentences(90, seed=1)
+STRANGE = sentences(30, tuple(TOPICS), seed=2)[0] + ["tea", "", "moon " * 30]
+X, Y = task_data("classification", width=64)
+
+
+def bert(head="Model"):
+    torch.manual_seed(0)
+    return text_model(head=head, hidden_size=64, intermediate_size=128, num_hidden_layers=3)
+
+
+class Tokens(nn.Module):
+    """Linear layers over positions, with one channel far larger than the others."""
+
+    def __init__(self, gain=1.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.last, self.gain = nn.Linear(64, 64), nn.Linear(64, 3), gain
+
+    def forward(self, x):
+        return self.last(self.first(self.gain * x[:, None]).tanh()[:, 0])
+
+
+def error(found, truth):
+    return float((found - truth).norm() / (truth - truth.mean(0)).norm())
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    model = natpn.attach(bert(), processor=tokenizer()).fit(TEXTS, LABELS, **QUIET)
+    model.calibrate(*FRESH).save_pretrained(folder := tmp_path_factory.mktemp("head"))
+    return folder
+
+
+@needs_recent_exporter
+def test_onnx_answers_as_torch_does_without_running_it(saved):
+    exact, fast = natpn.load(saved), natpn.load(saved, backend="onnx")
+    start = threading.Barrier(4)
+
+    def first_call(_):
+        start.wait()
+        return fast.predict(STRANGE)
+
+    with ThreadPoolExecutor(4) as pool:
+        for p in pool.map(first_call, range(4)):
+            assert_same(p, exact.predict(STRANGE))
+    calls = count_calls(fast.backbone), count_calls(fast._head.network.family)
+    assert fast.predict(STRANGE).decision == exact.predict(STRANGE).decision
+    assert calls == ([], [])
+    assert fast._runtime._head[1] is not None
+    assert fast.guarantees == exact.guarantees == {"false_alarm": 0.05, "max_error": None}
+    assert fast.drift(STRANGE).drifted == exact.drift(STRANGE).drifted
+
+    for model in (fast, exact):
+        with pytest.warns(UserWarning, match="voids"):
+            model.update(*sentences(40, ("space",)), **QUIET)
+    assert fast.predict(STRANGE).value == exact.predict(STRANGE).value
+    with torch.no_grad():
+        fast._head.network.decoder.bias[0] += 1e3
+    with pytest.warns(UserWarning, match="stale"):
+        assert set(fast.predict(STRANGE).value) == {fast.classes[0]}
+
+
+@needs_recent_exporter
+def test_int8_is_close_and_an_answer_does_not_depend_on_its_batch(saved, tmp_path):
+    with pytest.warns(UserWarning, match="set in float32, and it now runs in int8"):
+        fast = natpn.load(saved, backend="onnx-int8")
+    assert 1e-4 < error(fast.embed(STRANGE), natpn.load(saved).embed(STRANGE)) < 0.05
+    alone = fast.predict(STRANGE, batch_size=1)
+    assert_same(fast.predict(STRANGE), alone, 1e-4)
+
+    assert fast.guarantees is None
+    assert fast.calibrate(*FRESH).guarantees is not None
+    fast.save_pretrained(tmp_path)
+    again = natpn.load(tmp_path)
+    assert (again.backend, again.guarantees) == ("onnx-int8", fast.guarantees)
+    assert torch.equal(again.embed(STRANGE), fast.embed(STRANGE))
+    assert natpn.load(tmp_path, backend="torch").guarantees is None
+
+
+def test_sixteen_bits_void_the_guarantees_until_they_are_undone_or_calibrated(saved):
+    model = natpn.load(saved, dtype="bfloat16")
+    assert model.guarantees is None
+    assert model.calibrate(*FRESH).guarantees is not None
+    assert model.float().guarantees is None
+
+
+def test_autocast_is_left_off_where_the_processor_lacks_bfloat16(monkeypatch):
+    config = natpn.HeadConfig(autocast=True)
+    monkeypatch.setattr("natpn_head.encoding.reading.has_bfloat16", lambda device: True)
+    model = natpn.attach(Tokens(), config=config).fit(X[:200], Y[:200], **QUIET).calibrate(X[200:])
+    exact = natpn.attach(Tokens()).embed(X)
+    assert error(model.embed(X), exact) > 1e-4
+    monkeypatch.setattr("natpn_head.encoding.reading.has_bfloat16", lambda device: False)
+    assert torch.equal(model.embed(X), exact)
+    assert model.guarantees is None
+
+
+@pytest.mark.parametrize("backend", ["onnx", "onnx-int8"])
+def test_pictures_are_fitted_with_earlier_layers_and_the_shift_signal(backend):
+    backbone, (images, labels) = vision_model(), pictures(120)
+    exact = natpn.attach(copy.deepcopy(backbone)).fit(images, labels, **QUIET)
+    fast = natpn.attach(backbone, backend=backend).fit(images, labels, **QUIET)
+    fresh, labels = pictures(30, seed=1)
+    ours, theirs = (model._head.memory.kept.table for model in (fast, exact))
+    for name in ("latent", "layers", "early_statistics", "input_statistics"):
+        moved = error(getattr(ours, name), getattr(theirs, name))
+        assert moved < (1e-3 if backend == "onnx" else 0.2)
+    assert (error(ours.latent, theirs.latent) > 1e-3) == (backend == "onnx-int8")
+    assert accuracy(fast.predict(fresh), labels) == 1
+    assert "accept" not in fast.predict([x.convert("L") for x in fresh]).decision
+    assert_same(fast.predict(fresh, batch_size=1), fast.predict(fresh))
+
+
+def test_a_kept_vision_transformer_keeps_its_predictions():
+    backbone, images = timm.create_model("test_vit", img_size=32).eval(), torch.randn(30, 3, 32, 32)
+    model = natpn.attach(backbone, keep_classifier=True, backend="onnx").fit(images, **QUIET)
+    assert model.predict(images).value == backbone(images).argmax(1).tolist()
+
+
+@needs_recent_exporter
+def test_words_get_their_own_answers():
+    words = [text.split() for text in TEXTS]
+    tags = [[label] * len(row) for row, label in zip(words, LABELS, strict=True)]
+    exact, fast = (
+        natpn.attach(bert(), processor=tokenizer(), backend=name).fit(words, tags, **QUIET)
+        for name in ("torch", "onnx")
+    )
+    assert fast.predict(words[:9]).value == exact.predict(words[:9]).value
+
+
+def test_a_graph_is_exported_once_but_never_trusted_blindly(tmp_path, monkeypatch):
+    monkeypatch.setenv("NATPN_CACHE", str(tmp_path))
+
+    def embed(backbone):
+        found = natpn.attach(backbone, backend="onnx").embed(X)
+        assert error(found, natpn.attach(backbone).embed(X)) < 1e-5
+        (path,) = tmp_path.iterdir()
+        return path
+
+    written = embed(Tokens()).stat().st_ino
+    assert (path := embed(Tokens())).stat().st_ino == written
+    path.write_bytes(path.read_bytes()[:1000])
+    embed(Tokens())
+    monkeypatch.setattr(Tokens, "forward", lambda self, x: self.last(self.first(x).sin()))
+    embed(Tokens())
+
+
+def test_graphs_follow_the_weights():
+    model = natpn.attach(backbone := Tokens(), backend="onnx").fit(X, Y, **QUIET)
+    before = model.predict(X)
+    assert_same(copy.deepcopy(model).predict(X), before)
+    with torch.no_grad():
+        backbone.first.weight.neg_()
+    with pytest.raises(RuntimeError, match="other weights"):
+        model.calibrate(X)
+    with pytest.raises(RuntimeError, match="other weights"):
+        model.predict(X[:1])
+    assert error(model.embed(X), natpn.attach(backbone).embed(X)) < 1e-5
+    with torch.no_grad():
+        backbone.first.weight.neg_()
+    assert_same(model.predict(X), before)
+
+
+def test_harm_by_int8_is_measured_on_the_rows_and_told(recwarn):
+    natpn.attach(Tokens(), backend="onnx-int8").fit(X, Y, **QUIET)
+    assert not recwarn
+    with pytest.warns(UserWarning, match=r"int8 moves the latents .* by \d+% of their spread"):
+        natpn.attach(Tokens(1e-3), backend="onnx-int8").fit(X + 300, Y, **QUIET)
+
+
+def test_a_row_of_nan_or_zeros_harms_no_other():
+    model = natpn.attach(Tokens(), backend="onnx-int8").fit(X, Y, **QUIET)
+    rows = X[:4].clone()
+    rows[0, 3], rows[1] = torch.nan, 0
+    p = model.predict(rows)
+    assert p.decision[0] == "unfamiliar"
+    assert p.log_evidence[0] < -1e6
+    torch.testing.assert_close(model.embed(rows)[1], model.backbone.first.bias.tanh())
+    assert_same(p[2:], model.predict(X[2:4]))
+
+
+class Branching(Tokens):
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+
+
+def test_what_a_back_end_cannot_do_is_refused_with_the_way_out(tmp_path):
+    with pytest.raises(ValueError, match="'ONNX' is unknown"):
+        natpn.attach(Tokens(), backend="ONNX")
+    with pytest.raises(ValueError, match=r'float16.*Use backend="torch"'):
+        natpn.attach(Tokens().half(), backend="onnx")
+    with pytest.raises(ValueError, match="windows"):
+        natpn.attach(bert(), processor=tokenizer(), long_texts="chunk", backend="onnx")
+    with pytest.raises(ValueError, match=r'cannot be exported.*Use backend="torch"'):
+        natpn.attach(Branching(), backend="onnx").embed(X)
+    model = natpn.attach(Tokens(), backend="onnx")
+    for train in (model.unfreeze, lambda: model.fit(X, Y, train_backbone=True)):
+        with pytest.raises(ValueError, match="can train"):
+            train()
+    natpn.NatPNHead().fit(X, Y, **QUIET).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="has none"):
+        natpn.load(tmp_path, backend="onnx")
