@@ -40,7 +40,7 @@ def attach(
 
     Args:
         backbone: An `nn.Module`, a `SentenceTransformer`, a Hub name or a model's folder.
-        task: "classification", "multilabel", "regression", "count" or "angle".
+        task: "classification", "multilabel", "regression", "count", "angle" or "direction".
         keep_classifier: Keeps the backbone's own predictions, and adds only uncertainty.
         processor: A tokenizer, a transform or a function, in place of the one that is found.
         layer: The name of the module whose output is the latent, in place of the one found.

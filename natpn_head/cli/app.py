@@ -24,7 +24,10 @@ TextColumn = Annotated[
     str | None,
     typer.Option(help='The column of texts, or of image paths. [default: "text", or "image"]'),
 ]
-LabelColumn = Annotated[str | None, typer.Option(help='The column of labels. [default: "label"]')]
+LabelColumn = Annotated[
+    str | None,
+    typer.Option(help='The column of labels, or x,y,z for several numbers. [default: "label"]'),
+]
 PairColumn = Annotated[
     str | None, typer.Option(help='The column of second texts. [default: "text_pair", if any]')
 ]
@@ -54,7 +57,7 @@ def fit(
     data: Data,
     out: Annotated[Path, typer.Option(metavar="HEAD", help="The folder to save the head in.")],
     task: Annotated[
-        str, typer.Option(help="classification, multilabel, regression, count or angle.")
+        str, typer.Option(help="classification, multilabel, regression, count, angle or direction.")
     ] = "classification",
     keep_classifier: Annotated[
         bool, typer.Option("--keep-classifier", help="Keep the model's own predictions.")

@@ -109,7 +109,8 @@ def predict(
     check_paths(path, out)
     model = open_head(head, backbone, device)
     data = data_for(model, path, layout)
-    added = [*RESULTS, *["low_90", "high_90"] * (model.classes is None), *["error"] * data.images]
+    interval = model._scorer().family.interval_columns * (model.classes is None)
+    added = [*RESULTS, *interval, *["error"] * data.images]
     added += ["truncated"] * mark_truncated
     added += ["reason", "neighbours"] * explains
     # A first reading finds every column, and any fault, before a single row is written.
@@ -188,8 +189,8 @@ def _results(
     for record, is_cut in zip(found, prediction.truncated.tolist(), strict=True):
         record["truncated"] = is_cut
     if found and model.classes is None:
-        for record, low, high in zip(found, *prediction.interval(0.9), strict=True):
-            record |= {"low_90": low.tolist(), "high_90": high.tolist()}
+        for record, interval in zip(found, prediction._interval_records(), strict=True):
+            record |= interval
     if explains:
         for record, why in zip(
             found, explain_traffic(model._scorer(), traffic, NEIGHBOURS), strict=True

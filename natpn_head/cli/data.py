@@ -8,7 +8,7 @@ from typing import Any
 from natpn_head.basics.limits import MAX_FIELD
 from natpn_head.basics.notices import listed, warn
 from natpn_head.cli.folders import FOLDER_LABEL, IMAGE_COLUMN
-from natpn_head.cli.label_cells import named_labels, parse_labels
+from natpn_head.cli.label_cells import label_columns, named_labels, parse_labels
 from natpn_head.cli.layout import Layout, Record, folded, is_blank
 from natpn_head.cli.records import Records
 from natpn_head.cli.workbooks import ErrorCell
@@ -24,7 +24,8 @@ class Data:
         self._layout, self.images = layout, images
         self._input = self.input_column = layout.input_column(images)
         self._label = layout.label_column or "label"
-        self._records = Records(path, [self._input, self._label], layout.encoding, split)
+        wanted = [self._input, self._label, *label_columns(self._label, [])]
+        self._records = Records(path, list(dict.fromkeys(wanted)), layout.encoding, split)
         self.name = self._records.name
         self._kept: list[Record] = []
         if self._records.is_folder:
@@ -66,7 +67,7 @@ class Data:
     def labelled(self, task: str, known: list[Any], required: bool) -> tuple[list[Any], Any]:
         """All inputs, checked, and their labels, or None if there are none."""
         records, inputs = self._read()
-        cells = [(record.place, cell_of(record, self._label)) for record in records]
+        cells = [(record.place, self._label_of(record)) for record in records]
         is_filled = any(value is not None for _, value in cells)
         if not is_filled and not required and self._layout.label_column is None:
             return inputs, None
@@ -79,6 +80,14 @@ class Data:
         if names := self._records.class_names(self._label):
             return inputs, named_labels(cells, names, task, known, required)
         return inputs, parse_labels(cells, task, known, self._layout.decimal)
+
+    def _label_of(self, record: Record) -> Any:
+        """The label's cell, or a list of cells where --label-column names several."""
+        columns = label_columns(self._label, record.cells)
+        if len(columns) == 1:
+            return cell_of(record, self._label)
+        cells = [_required_cell(record, column, "--label-column") for column in columns]
+        return "" if all(map(is_blank, cells)) else cells
 
     def _read(self) -> tuple[list[Record], list[Any]]:
         records, inputs, unreadable, blank = [], [], [], []

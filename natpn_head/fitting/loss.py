@@ -91,9 +91,10 @@ def _targets(
     ignored = known.ignored(labels)
     counts = ~(ignored.any(-1) if family.shape else ignored)
     targets = torch.where(ignored, 0, labels)
+    counts = counts if reading.mask is None else counts & reading.mask.to(counts.device)
     if not torch.compiler.is_compiling():
-        _check_values(family, known, targets)
-    return targets, counts if reading.mask is None else counts & reading.mask.to(counts.device)
+        _check_values(family, known, targets[counts] if known.is_vector else targets)
+    return targets, counts
 
 
 def _check_values(family: Family, known: Labels, targets: Tensor) -> None:
