@@ -43,7 +43,7 @@ def _linear_layers(graph: Any) -> dict[str, list[Any]]:
     """The products with a large constant matrix, by the value that they take."""
     shapes, layers = {x.name: x.dims for x in graph.initializer}, defaultdict(list)
     for node in graph.node:
-        shape = shapes.get(node.input[1], ()) if node.op_type == "MatMul" else ()
+        shape = shapes.get(node.input[1], []) if node.op_type == "MatMul" else []
         if len(shape) == 2 and shape[0] * shape[1] >= FEWEST_WEIGHTS:
             layers[node.input[0]].append(node)
     return layers
@@ -67,7 +67,7 @@ def _channel_sizes(model: Any, values: list[str], probes: list[Tensors]) -> dict
 def _quantize_linear(
     model: Any, layers: dict[str, list[Any]], sizes: dict[str, np.ndarray]
 ) -> None:
-    graph, nodes = model.graph, []
+    graph, nodes = model.graph, list[Any]()
     weights = {tensor.name: tensor for tensor in graph.initializer}
 
     def constant(value: Any, dtype: type = np.float32) -> str:

@@ -32,7 +32,7 @@ def precision_name(adapter: Adapter, autocast: bool) -> str:
     return "bfloat16" if autocast and has_bfloat16(device) else str(dtype).removeprefix("torch.")
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def has_bfloat16(device: torch.device) -> bool:
     """In hardware. Where it is emulated, it is several times slower than float32."""
     if device.type == "cuda":
@@ -41,7 +41,8 @@ def has_bfloat16(device: torch.device) -> bool:
         return True
     if platform.machine().lower() in ("x86_64", "amd64"):
         return bool(torch.cpu._is_avx512_bf16_supported())
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    has_kernels = torch.backends.mkldnn.is_available()
+    return bool(has_kernels and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def read_pending(adapter: Adapter, pending: Pending, run: Pass, autocast: bool) -> Reading:
