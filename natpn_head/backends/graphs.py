@@ -9,10 +9,9 @@ import torch
 
 from natpn_head.adapter import Adapter, Encoded
 from natpn_head.backends.probes import probes_for
-from natpn_head.backends.sessions import OPSET, Session, Tensors, agree, exported, without_outputs
+from natpn_head.backends.sessions import OPSET, Session, Tensors, agree, exported
 from natpn_head.basics.files import write_atomically
 from natpn_head.basics.notices import warn
-from natpn_head.data.rows import STATISTICS
 from natpn_head.encoding.batches import similar_rows
 from natpn_head.encoding.cache import identity_of
 from natpn_head.encoding.unfreezing import in_eval_mode
@@ -37,10 +36,8 @@ def form_of(adapter: Adapter, batch: Tensors) -> tuple[object, ...]:
 
 
 @torch.no_grad()
-def open_session(
-    adapter: Adapter, rows: list[Encoded], per_position: bool, statistics: bool, int8: bool
-) -> Session:
-    """One that gives the tensors of the `Reading`, for batches of the form of these rows."""
+def graph_of(adapter: Adapter, rows: list[Encoded], per_position: bool, int8: bool) -> bytes:
+    """It gives all tensors of the `Reading`, for batches of the form of these rows."""
 
     def read(batch: Tensors) -> Tensors:
         return adapter.read(batch, per_position, statistics=not per_position).tensors()
@@ -66,13 +63,19 @@ def open_session(
                 raise RuntimeError("ONNX Runtime cannot run its graph, or gives other latents")
             with suppress(OSError):  # a read-only home costs only the time to export again
                 write_atomically(path, graph, durable=False)
-    if int8:
-        from natpn_head.backends.int8 import quantized
+    return _in_int8(graph, [batched([row]) for row in probes]) if int8 else graph
 
-        if (integers := quantized(graph, [batched([row]) for row in probes])) is None:
-            warn('No layer of this backbone gains from int8, so it runs as with backend="onnx".')
-        graph = integers or graph
-    return Session(graph if statistics else without_outputs(graph, STATISTICS.values()))
+
+def _in_int8(graph: bytes, probes: list[Tensors]) -> bytes:
+    from onnx import load_from_string
+
+    from natpn_head.backends.int8_convolutions import quantize_convolutions
+    from natpn_head.backends.int8_linear import quantize_linear
+
+    model = load_from_string(graph)
+    if not (quantize_convolutions(model, probes) | quantize_linear(model, probes)):
+        warn('No layer of this backbone gains from int8, so it runs as with backend="onnx".')
+    return bytes(model.SerializeToString())
 
 
 def _is_right(graph: bytes, checks: list[tuple[Tensors, Tensors]]) -> bool:

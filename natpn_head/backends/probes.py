@@ -4,12 +4,15 @@ Which channels are large is a property of the weights, not of the data. So int8 
 rows, and a head that was fitted on any back end can be loaded on it.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
+from torch import Tensor
 
 from natpn_head.adapter import Adapter
+from natpn_head.backends.sessions import Session, Tensors
 
 TEXTS = [
     "ok",
@@ -29,6 +32,17 @@ def probes_for(adapter: Adapter) -> list[Any]:
         random = np.random.default_rng(0)
         return [_fallen_leaves(random) for _ in range(PICTURES)]
     return own + TEXTS if own and isinstance(own[0], str) else own
+
+
+def observed(model: Any, values: list[str], probes: list[Tensors]) -> Iterator[tuple[str, Tensor]]:
+    """What these values inside an ONNX model are for each probe, with their names."""
+    known = [output.name for output in model.graph.output]
+    for name in sorted({*values} - {*known}):
+        model.graph.output.add(name=name)
+    session = Session(model.SerializeToString())
+    del model.graph.output[len(known) :]
+    for found in map(session, probes):
+        yield from ((name, found[name.removeprefix("out:")]) for name in values)
 
 
 def _fallen_leaves(random: np.random.Generator) -> Image.Image:

@@ -6,10 +6,17 @@ from typing import Any
 import torch
 
 from natpn_head.adapter import Adapter, Encoded
-from natpn_head.backends.graphs import form_of, open_session
-from natpn_head.backends.sessions import Session, Tensors, agree, exported, exporting
+from natpn_head.backends.graphs import form_of, graph_of
+from natpn_head.backends.sessions import (
+    Session,
+    Tensors,
+    agree,
+    exported,
+    exporting,
+    without_outputs,
+)
 from natpn_head.basics.notices import require
-from natpn_head.data.rows import Reading, Scores
+from natpn_head.data.rows import STATISTICS, Reading, Scores
 from natpn_head.encoding.fingerprint import Watch
 from natpn_head.export.onnx import MAX_BYTES
 from natpn_head.fitting.memory import Memory
@@ -104,9 +111,10 @@ class Runtime:
         if len(self._sessions) >= MOST_GRAPHS:
             raise self.refusal("its inputs come in many sizes, and each needs a graph of its own")
         try:
-            return open_session(adapter, rows, per_position, statistics, self.is_int8)
+            graph = graph_of(adapter, rows, per_position, self.is_int8)
         except RuntimeError as error:
             raise self.refusal(str(error).rstrip(".")) from error
+        return Session(graph if statistics else without_outputs(graph, STATISTICS.values()))
 
 
 def _head_session(state: FitState, reading: Reading) -> Session | None:

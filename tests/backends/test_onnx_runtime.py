@@ -166,8 +166,9 @@ def test_a_graph_is_exported_once_but_never_trusted_blindly(tmp_path, monkeypatc
         (path,) = tmp_path.iterdir()
         return path
 
-    written = embed(Tokens()).stat().st_ino
-    assert (path := embed(Tokens())).stat().st_ino == written
+    path = embed(Tokens())
+    written = path.stat().st_ino
+    assert embed(Tokens()).stat().st_ino == written
     path.write_bytes(path.read_bytes()[:1000])
     embed(Tokens())
     monkeypatch.setattr(Tokens, "forward", lambda self, x: self.last(self.first(x).sin()))
