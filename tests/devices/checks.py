@@ -27,9 +27,11 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 each_maker = pytest.mark.parametrize("maker", ["cuda", "mps"])
 
 
-@each_maker
-@pytest.mark.parametrize("name", sweep.CASES)
-def test_the_verbs(maker, name):
+@pytest.mark.parametrize(
+    ("name", "maker"),
+    [(name, maker) for name, case in sweep.CASES.items() for maker in case.makers],
+)
+def test_the_verbs(name, maker):
     faults = sweep.faults(maker, {name: sweep.CASES[name]})
     assert not faults, "\n".join(f"{where}: {why}" for where, why in faults.items())
 
@@ -47,6 +49,7 @@ def share_on_device(maker):
 def test_the_products_of_a_fit_run_on_the_device(maker, monkeypatch):
     monkeypatch.setattr(sample, "FIT_CAPACITY", (700, 2**30))
     share, found = share_on_device(maker)
+    print(f"{share:.4f} of the multiplications ran on the device")
     assert share > 0.99
     x, y = blobs(1500, 128, gap=4)
     with sweep.short_fits():
@@ -88,11 +91,11 @@ def test_votes_without_float64_are_those_with_it(is_definite):
 
 @pytest.mark.parametrize("is_newer_setting", [False, True])
 def test_a_fit_is_not_rounded_by_the_callers_settings(monkeypatch, is_newer_setting):
-    matmul, seen, fit_banks = torch.backends.cuda.matmul, set(), banks._votes
+    matmul, seen, votes = torch.backends.cuda.matmul, set(), banks._votes
 
     def spy(*arguments):
         seen.add((matmul.allow_tf32, torch.is_autocast_enabled("pretend")))
-        return fit_banks(*arguments)
+        return votes(*arguments)
 
     monkeypatch.setattr(banks, "_votes", spy)
     try:

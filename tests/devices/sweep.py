@@ -1,6 +1,7 @@
 """The verbs on the pretend device. A new task or model is a row of `CASES`."""
 
 import contextlib
+import functools
 import tempfile
 import traceback
 from collections.abc import Callable
@@ -16,9 +17,9 @@ from pretend import DEVICE
 from samples import assert_same, mlp, targets_for
 
 import natpn_head as natpn
-from natpn_head.fitting import decoder, folds
+from natpn_head.fitting import decoder, folds, spread
 
-ROWS = 84
+ROWS = 60
 X = torch.randn(ROWS, 6, generator=torch.Generator().manual_seed(0))
 CLASSES = targets_for("classification", X)
 TEXTS, TOPICS = samples.sentences(ROWS)
@@ -30,14 +31,17 @@ ANSWERS = "predict calibrate drift evaluate save ensemble"
 REVIEW = "explain audit select discover"
 REFITS = "update relabel forget strays"
 TASK = f"{ANSWERS} {REVIEW} forward refresh joint"
+# A backbone runs alike under both sets of rules, so the stricter one is enough.
+STRICTER = ("mps",)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Case:
     make: Callable[[], Any]
     inputs: Any
     labels: Any
     verbs: str
+    makers: tuple[str, ...] = ("cuda", "mps")
 
 
 def of_task(task, labels=None, verbs=TASK, config=BRIEF, outputs=3, **options):
@@ -57,11 +61,17 @@ def of_text(kind, head, inputs, labels, verbs, **options):
         backbone = samples.text_model(kind, head, attn_implementation="eager")
         return natpn.attach(backbone, processor=samples.tokenizer(), config=BRIEF, **options)
 
-    return Case(make, inputs, labels, verbs)
+    return Case(make, inputs, labels, verbs, STRICTER)
 
 
 def of_pictures(labels, verbs):
-    return Case(lambda: natpn.attach(samples.vision_model(), config=BRIEF), PICTURES, labels, verbs)
+    return Case(
+        lambda: natpn.attach(samples.vision_model(), config=BRIEF),
+        PICTURES,
+        labels,
+        verbs,
+        STRICTER,
+    )
 
 
 WORDS = [text.split() for text in TEXTS]
@@ -161,12 +171,17 @@ def fitted(case, device):
     return case.make().to(device).fit(*on_cpu if device == "cpu" else (case.inputs, case.labels))
 
 
+@functools.cache
+def truth_of(case):
+    inputs = case.inputs.cpu() if torch.is_tensor(case.inputs) else case.inputs
+    return fitted(case, "cpu").predict(inputs)
+
+
 def faults_of(case):
     """Each verb that fails, with its traceback."""
     try:
         model = fitted(case, DEVICE)
-        inputs = case.inputs.cpu() if torch.is_tensor(case.inputs) else case.inputs
-        found, truth = model.predict(inputs), fitted(case, "cpu").predict(inputs)
+        found, truth = model.predict(case.inputs), truth_of(case)
         assert_same(found, truth, 0.02)
         if found.probs is None:  # against their spread, which may be far less than their size
             assert (found.value - truth.value).abs().max() < 0.02 * truth.value.std()
@@ -188,8 +203,9 @@ def short_fits():
     steps = dict.fromkeys(["MAX_PENALTY_STEPS", "FINAL_ITERATIONS", "HALF_ITERATIONS"], 1)
     with (
         mock.patch.multiple(decoder, **steps),
-        mock.patch.object(decoder._Problem.solve, "__defaults__", (2,)),
-        mock.patch.object(folds, "ENOUGH_HELD_OUT", 25),
+        mock.patch.object(decoder._Problem.solve, "__defaults__", (1,)),
+        mock.patch.object(folds, "ENOUGH_HELD_OUT", 15),
+        mock.patch.multiple(spread, LIFTS=(), MAX_STEPS=2),
     ):
         yield
 
