@@ -21,6 +21,7 @@ import natpn_head as natpn
 from natpn_head.basics import precision
 from natpn_head.basics.part import Part
 from natpn_head.density.bank import kernels_between
+from natpn_head.families import FAMILIES
 from natpn_head.fitting import banks, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -34,6 +35,10 @@ each_maker = pytest.mark.parametrize("maker", ["cuda", "mps"])
 def test_the_verbs(name, maker):
     faults = sweep.faults(maker, {name: sweep.CASES[name]})
     assert not faults, "\n".join(f"{where}: {why}" for where, why in faults.items())
+
+
+def test_every_task_has_a_row():
+    assert {family.task for family in FAMILIES.values()} <= set(sweep.CASES)
 
 
 def share_on_device(maker):

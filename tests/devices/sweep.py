@@ -80,6 +80,7 @@ TIMESTAMPS = 1.7e9 + 10 * X[:, 0].double()
 PAPER = natpn.HeadConfig(recipe="paper", epochs=1, flow_layers=1)
 CASES = {
     **{task: of_task(task) for task in samples.TASKS},
+    "direction": of_task("direction", torch.nn.functional.normalize(X[:, :3] + 0.2 * X[:, 3:])),
     "refits": of_task("classification", verbs=f"{REFITS} remove embed head export"),
     "timestamps": of_task("regression", TIMESTAMPS),
     "kept classifier": of_task("classification", keep_classifier=True),
