@@ -54,13 +54,14 @@ plugins:
 
 nav:
   - Start:
-      - index.md
+      - About, and installing: index.md
       - Tutorial: tutorial.md
       - faq.md
   - Fit a head:
       - backbones.md
       - Keeping a classifier: classifiers.md
       - Numbers and several labels: targets.md
+      - directions.md
       - training.md
   - Use it:
       - predictions.md
