@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -49,27 +49,50 @@ class Fingerprint:
         return hashlib.sha256(contents).hexdigest()[:16]
 
 
-def glance(module: nn.Module) -> tuple[int, bytes]:
-    """Changes with most edits of the weights, and takes no longer for large tensors.
+class Glance:
+    """Changes with most edits of a module's weights, and takes no longer for large tensors.
 
     Fused optimizers and `.data` skip the version counters, so three values of each count too.
     """
-    versions, values = 0, []
-    for inner in all_modules(module):
-        for tensor in (*inner._parameters.values(), *inner._buffers.values()):
-            if tensor is not None and tensor.is_floating_point() and (size := tensor.numel()):
-                versions += tensor.data_ptr() + (0 if tensor.is_inference() else tensor._version)
-                step = 0 if 0 in tensor.stride() else (size - 1) // 2
-                values.append(tensor.data.as_strided((3,), (step,)))
-    values = [value for value in values if value.device == values[0].device]
-    return versions, bytes(raw_bytes(torch.cat(values))) if values else b""
+
+    def __init__(self) -> None:
+        self._known: tuple[list[int], list[Tensor], list[int]] = ([], [], [])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Glance, ()
+
+    def __call__(self, module: nn.Module) -> tuple[int, bytes]:
+        tensors = [
+            tensor
+            for inner in all_modules(module)
+            if inner._parameters or inner._buffers
+            for tensor in (*inner._parameters.values(), *inner._buffers.values())
+            if tensor is not None
+        ]
+        addresses, known = [tensor.data_ptr() for tensor in tensors], self._known
+        if addresses != known[0]:
+            real = [i for i, x in enumerate(tensors) if x.is_floating_point() and x.numel()]
+            views = [_three_values(tensors[index]) for index in real]
+            views = [view for view in views if view.device == views[0].device]
+            known = (addresses, views, real)
+            # A view keeps its tensor alive after a move, which a GPU's memory cannot afford.
+            self._known = known if all(view.is_cpu for view in views) else ([], [], [])
+        counted = (tensors[index] for index in known[2])
+        versions = sum(x.data_ptr() + (0 if x.is_inference() else x._version) for x in counted)
+        return versions, bytes(raw_bytes(torch.cat(known[1]))) if known[1] else b""
+
+
+def _three_values(tensor: Tensor) -> Tensor:
+    step = 0 if 0 in tensor.stride() else (tensor.numel() - 1) // 2
+    return tensor.data.as_strided((3,), (step,))
 
 
 def all_modules(root: nn.Module) -> list[nn.Module]:
     """Several times faster than `modules()`, which matters on every call of `predict`."""
     found = [root]
     for module in found:
-        found.extend(child for child in module._modules.values() if child is not None)
+        if module._modules:
+            found += [child for child in module._modules.values() if child is not None]
     return found
 
 
@@ -78,14 +101,14 @@ class Watch:
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         self._fingerprint = Fingerprint.of(weights)
-        self._digest = self._fingerprint.digest()
+        self._digest, self._glance = self._fingerprint.digest(), Glance()
         self._verdict: tuple[object, bool] = (None, False)
 
     def has_changed(
         self, module: nn.Module, weights: Callable[[], Mapping[str, Tensor]], thorough: bool
     ) -> bool:
         """Unless `thorough`, it reads all the weights only when a glance at them differs."""
-        seen, verdict = glance(module), self._verdict
+        seen, verdict = self._glance(module), self._verdict
         if thorough or seen != verdict[0]:
             verdict = (seen, not self._fingerprint.matches(Fingerprint.of(weights())))
             self._verdict = verdict
