@@ -4,12 +4,13 @@ import os
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from natpn_head.adapter import Adapter, Encoded
-from natpn_head.backends.probes import probes_for
-from natpn_head.backends.sessions import OPSET, Session, Tensors, agree, exported
+from natpn_head.backends.probes import LONG_TEXT, probes_for
+from natpn_head.backends.sessions import OPSETS, Session, Tensors, agree, exported
 from natpn_head.basics.files import write_atomically
 from natpn_head.basics.notices import warn
 from natpn_head.encoding.batches import similar_rows
@@ -45,21 +46,29 @@ def graph_of(adapter: Adapter, rows: list[Encoded], per_position: bool, int8: bo
     def batched(some: list[Encoded]) -> Tensors:
         return adapter.place(adapter.collate(some))
 
+    def like_the_rows(made_up: list[Any]) -> list[Encoded]:
+        with suppress(Exception):  # a user's own preprocessing may refuse them in any way
+            encoded = adapter.encode(made_up, per_position) if made_up else []
+            return [row for row in encoded if form_of(adapter, batched([row])) == form]
+        return []
+
     form, made_up = form_of(adapter, batched(rows[:1])), probes_for(adapter)
-    probes = adapter.encode(made_up, per_position) if made_up else []
-    probes = [row for row in probes if form_of(adapter, batched([row])) == form]
+    probes = like_the_rows(made_up)
+    # A model may take another path for long texts, which a graph of short ones would lack.
+    long = like_the_rows([LONG_TEXT] if made_up and isinstance(made_up[0], str) else [])
     # Traced on the longest that can share a batch, since a size of one would be taken as fixed.
     known = (probes or rows) * CHECKED_ROWS
     joinable = [known[index] for index in similar_rows(adapter, known, len(known))[-1]]
     example = batched([joinable[0], *joinable[1 - CHECKED_ROWS :]])
-    settings = (form, per_position, OPSET, _versions(adapter))
+    alone = [[row] for row in (rows[-1], *long)]
+    settings = (form, per_position, _versions(adapter))
     path = cache_folder() / f"{identity_of(adapter, settings)[:32]}.onnx"
     with in_eval_mode(adapter.backbone):
-        checks = [(batch, read(batch)) for batch in (example, batched(rows[-1:]))]
+        checks = [(batch, read(batch)) for batch in (example, *map(batched, alone))]
         graph = path.read_bytes() if os.access(path, os.R_OK) else None
         if graph is None or not _is_right(graph, checks):
-            graph = exported(adapter, read, example, adapter.free_dimensions)
-            if not _is_right(graph, checks):
+            graphs = (exported(adapter, read, example, adapter.free_dimensions, n) for n in OPSETS)
+            if (graph := next((x for x in graphs if _is_right(x, checks)), None)) is None:
                 raise RuntimeError("ONNX Runtime cannot run its graph, or gives other latents")
             with suppress(OSError):  # a read-only home costs only the time to export again
                 write_atomically(path, graph, durable=False)

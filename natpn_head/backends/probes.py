@@ -22,6 +22,7 @@ TEXTS = [
     "Error: cannot open file 'a/b.txt' at line 42",
     "The committee said on Tuesday that prices had risen by 3.5% (more than expected), and so on.",
 ]
+LONG_TEXT = " ".join(TEXTS * 8)
 PICTURES, SIDE = 12, 256
 
 

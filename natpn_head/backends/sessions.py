@@ -11,8 +11,8 @@ from natpn_head.basics.notices import require
 from natpn_head.export.onnx import _quietly
 
 Tensors = dict[str, Tensor]
-# The first with one operator for attention.
-OPSET = 23
+# The first is faster, with one operator for attention, but its rotary embeddings take no batches.
+OPSETS = (23, 20)
 # Relative to the largest value of an output.
 TOLERANCE = 1e-3
 
@@ -35,6 +35,7 @@ def exported(
     function: Callable[[Tensors], Tensors],
     example: Mapping[str, Tensor],
     free_dimensions: Callable[[str, Tensor], list[int]] = lambda name, tensor: [],
+    opset: int = OPSETS[-1],
 ) -> bytes:
     """The graph of a function whose weights are in `holder`, for any number of rows."""
     require("onnxscript", "onnx")
@@ -51,11 +52,11 @@ def exported(
                 input_names=[f"in:{name}" for name in example],
                 output_names=[f"out:{name}" for name in module(*inputs)],
                 dynamic_shapes=(shapes,),
-                opset_version=OPSET,
+                opset_version=opset,
                 verbose=False,
             )
     except Exception as error:  # the exporter's errors have no common base
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".:")
         raise RuntimeError(f"it cannot be exported to ONNX: {cause}") from error
     assert program is not None
     for node in program.model.graph.all_nodes():

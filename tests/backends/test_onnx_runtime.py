@@ -157,6 +157,14 @@ def test_words_get_their_own_answers():
     assert fast.predict(words[:9]).value == exact.predict(words[:9]).value
 
 
+@needs_recent_exporter
+def test_a_decoder_with_rotary_positions_is_read_at_its_last_token():
+    backbone = text_model("Llama", num_hidden_layers=1)
+    model = natpn.attach(backbone, processor=tokenizer(), backend="onnx")
+    truth = [backbone(tokenizer()(x, return_tensors="pt").input_ids)[0][0, -1] for x in TEXTS[:9]]
+    assert error(model.embed(TEXTS[:9]), torch.stack(truth).detach()) < 1e-4
+
+
 def test_a_graph_is_exported_once_but_never_trusted_blindly(tmp_path, monkeypatch):
     monkeypatch.setenv("NATPN_CACHE", str(tmp_path))
 
