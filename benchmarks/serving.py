@@ -111,7 +111,7 @@ def measure(data: Path, backend: str | None, seconds: int, rows: int | None) -> 
     texts = list(test["text"])
     with tempfile.TemporaryDirectory() as head:
         natpn.attach(MINILM).fit(train["text"], train["label"]).save_pretrained(head)
-        model = natpn.load(head, **{"backend": backend} if backend else {})
+        model = natpn.load(head, backend=backend)
         offline(model, texts[:64])
         expected, before = offline(model, texts)
         load = served(head, backend, texts, seconds)

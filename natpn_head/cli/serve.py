@@ -35,6 +35,9 @@ def serve(
     drift_window: Annotated[
         int, typer.Option(min=0, help="How many recent inputs to keep for drift; 0 keeps none.")
     ] = Options.drift_window,
+    backend: Annotated[
+        str | None, typer.Option(help="torch, onnx or onnx-int8. [default: the head's own]")
+    ] = None,
     device: Device = "cpu",
     backbone: Backbone = None,
 ) -> None:
@@ -46,4 +49,4 @@ def serve(
     from natpn_head.serving import server
 
     with server.reserve(host, port) as listener:  # before the slow work
-        server.run(natpn.load(head, backbone).to(device), listener, options)
+        server.run(natpn.load(head, backbone, backend=backend).to(device), listener, options)

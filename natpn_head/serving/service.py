@@ -41,9 +41,13 @@ class Service:
 
     def warm_up(self) -> None:
         """So that the first request does not pay for what is loaded on first use."""
-        if isinstance(self._encoder, Backbone):
-            with suppress(ValueError):  # made-up inputs need not suit every model
-                self.model.predict(self._encoder.adapter.made_up_inputs(), progress=False)
+        if not isinstance(self._encoder, Backbone):
+            return
+        inputs = self._encoder.adapter.made_up_inputs()
+        # Drift needs a graph of its own in ONNX Runtime, and making that would stall predictions.
+        for verb in (self.model.drift, self.model.predict)[not self.options.drift_window :]:
+            with suppress(ValueError, RuntimeError):  # made-up inputs need not suit every model
+                verb(inputs, progress=False)
 
     async def predict(self, request: Request) -> Answer:
         start = time.perf_counter()

@@ -74,8 +74,10 @@ def test_sigterm_finishes_what_was_accepted(head, rows, connect, tmp_path):
     assert (server.returncode, complaints) == (0, "")
 
 
-def test_a_mistake_gets_one_line(capsys, monkeypatch, tmp_path):
+def test_a_mistake_gets_one_line(head, capsys, monkeypatch, tmp_path):
     assert "no folder" in failure([tmp_path / "none", "--port", 0], capsys)
+    head.save_pretrained(tmp_path)
+    assert "has none" in failure([tmp_path, "--port", 0, "--backend", "onnx"], capsys)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "another --port" in failure([tmp_path, "--port", taken.getsockname()[1]], capsys)
     monkeypatch.setenv("NATPN_SERVE_TOKEN", "")
