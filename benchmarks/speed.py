@@ -23,7 +23,7 @@ from tables import arguments, markdown, publish
 import natpn_head as natpn
 from natpn_head.backends.graphs import graph_of
 from natpn_head.backends.runtime import BACKENDS
-from natpn_head.backends.sessions import without_outputs
+from natpn_head.backends.sessions import SLOWER_FUSED, without_outputs
 from natpn_head.data.rows import Reading
 
 QUIET = {"progress": False}
@@ -95,7 +95,7 @@ def bare(model: Any, tokenizer: Any) -> Run:
     options.intra_op_num_threads = torch.get_num_threads()
     graph = graph_of(adapter, adapter.encode(["a text"], False), False, "int8" in model.backend)
     latent_alone = without_outputs(graph, {*Reading.__dataclass_fields__} - {"latent"})
-    session = onnxruntime.InferenceSession(latent_alone, options)
+    session = onnxruntime.InferenceSession(latent_alone, options, disabled_optimizers=SLOWER_FUSED)
     return with_onnx
 
 

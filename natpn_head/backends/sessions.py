@@ -15,6 +15,9 @@ Tensors = dict[str, Tensor]
 OPSETS = (23, 20)
 # Relative to the largest value of an output.
 TOLERANCE = 1e-3
+# A product with a factor folded in loses the fast kernel for a single row. The fused norm is a
+# scalar loop, which takes a quarter of MiniLM's time in int8.
+SLOWER_FUSED = ["MatMulScaleFusion", "SkipLayerNormFusion"]
 
 # The exporter patches PyTorch for the whole process while it works.
 exporting = threading.RLock()
@@ -86,8 +89,7 @@ class Session:
             graph,
             options,
             providers=["CPUExecutionProvider"],
-            # A product with a factor folded in loses the fast kernel for a single row.
-            disabled_optimizers=["MatMulScaleFusion"],
+            disabled_optimizers=SLOWER_FUSED,
         )
         self._inputs = [(x.name, x.name.removeprefix("in:")) for x in self._session.get_inputs()]
         self._outputs = [x.name.removeprefix("out:") for x in self._session.get_outputs()]
