@@ -72,7 +72,9 @@ nav:
       - cli.md
       - format.md
       - serving.md
+      - speed.md
       - onnx.md
+      - ray.md
   - How it works:
       - method.md
       - benchmarks.md
