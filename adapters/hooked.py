@@ -3,6 +3,7 @@
 A route is JSON. `layer` and `side` name a hooked tensor, or `layer` is None and the latent is in the
 result of `run`; `channels_first` gives its layout and `pooling` how its positions are joined.
 `layers` lists the earlier blocks that are read as well, each as its mean over the real positions.
+`patches`, for anomalies in pictures, lists those that are read whole.
 """
 
 import threading
@@ -12,15 +13,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
+from natpn_adapters import items as kinds
 from natpn_adapters import statistics as shift_statistics
 from natpn_adapters.layers import choose_layers, stack_layers
+from natpn_adapters.patches import are_in_place, choose_patches, joined_patches
+from natpn_adapters.placing import Placer
 from natpn_adapters.pooling import POOLINGS, mask_for, pool
 from natpn_adapters.taps import Taps
 from natpn_adapters.tracing import PROBE_ROWS, Trace, agree
 from natpn_head.adapter import Adapter, Encoded
+from natpn_head.basics.notices import warn
+from natpn_head.data.placements import Placement
 from natpn_head.data.rows import Reading
 
 Route = dict[str, Any]
@@ -58,7 +65,7 @@ class HookedAdapter(Adapter):
             raise ValueError(
                 "Prompt-learning PEFT models add tokens that we cannot follow; use LoRA."
             )
-        self._taps = Taps()
+        self._taps, self._placer = Taps(), Placer()
         if self.layer is not None:
             self.layer = self._name_in_core(self.layer)
 
@@ -82,6 +89,20 @@ class HookedAdapter(Adapter):
     def main_input(self, batch: Mapping[str, Any]) -> Tensor:
         return next(x for name, x in batch.items() if isinstance(x, Tensor) and "mask" not in name)
 
+    def reads_whole(self, per_position: bool) -> bool:
+        """Whether pictures keep the borders that a centre crop would take."""
+        return per_position or self.task == "anomaly"
+
+    def placement_of(self, item: Any, per_position: bool) -> Placement | None:
+        if not self.takes_images() or (found := kinds.picture_size(item)) is None:
+            return None
+        size, is_raw = found
+
+        def preprocess(picture: Image.Image) -> Tensor:
+            return self.main_input(self.encode([picture], per_position)[0].tensors)
+
+        return self._placer.placement(size, preprocess) if is_raw else Placement(*size)
+
     def prepare(self, example: Encoded, per_position: bool) -> None:
         mode = mode_of(per_position)
         with _probing, torch.no_grad():
@@ -101,6 +122,8 @@ class HookedAdapter(Adapter):
             }
             if not per_position:
                 route["layers"] = choose_layers(trace, self.blocks(), route["layer"], length)
+            if self.task == "anomaly" and self.takes_images() and main.ndim == 4:
+                route["patches"] = choose_patches(trace, self.core, self.blocks(), main.shape[2:])
             if self.pooling not in (None, "none"):
                 route["pooling"] = [self.pooling]
             earlier, self.plan = self.plan, {**self.plan, mode: route}
@@ -116,6 +139,8 @@ class HookedAdapter(Adapter):
     def finish_route(self, route: Route, example: Encoded, per_position: bool) -> None:
         """Probes what needs a working route."""
         batch = self.place(self.collate([example] * PROBE_ROWS))
+        if "patches" in route:
+            self._check_patches(route, batch)
         plain = self.read(batch, per_position, statistics=False).latent
         if self.main_input(batch).ndim == 4 and any(
             isinstance(m, nn.Conv2d) for m in self.core.modules()
@@ -125,6 +150,20 @@ class HookedAdapter(Adapter):
                 route["channels_last"] = agree(fast, plain) or plain.dtype != torch.float32
             except RuntimeError:
                 route["channels_last"] = False
+
+    def _check_patches(self, route: Route, batch: Mapping[str, Tensor]) -> None:
+        images = self.main_input(batch)
+
+        def patches_of(others: Tensor) -> Any:
+            changed = {name: others if x is images else x for name, x in batch.items()}
+            return self.read(changed, per_position=False, statistics=False).patches
+
+        if not route["patches"] or not are_in_place(images, patches_of):
+            route["patches"] = None
+            warn(
+                "No layer of this backbone is laid out like the picture, so the head judges whole "
+                "pictures only, and gives no map. A ResNet or a plain ViT gives one."
+            )
 
     def named_layer(self, trace: Trace) -> Route:
         call = trace.last_call_of(str(self.layer))
@@ -142,6 +181,7 @@ class HookedAdapter(Adapter):
         for mode in map(mode_of, (False, True)):
             route = self.plan.get(mode) or {}
             places = {mode: route, "early": route.get("early") or {}, **_layer_roles(route)}
+            places |= _patch_roles(route)
             for role, place in places.items():
                 if place.get("layer") is not None:
                     self._taps.place(role, self.core.get_submodule(place["layer"]), place)
@@ -159,7 +199,7 @@ class HookedAdapter(Adapter):
         mode = mode_of(per_position)
         route = self.plan[mode]
         early = statistics and route["early"] is not None
-        roles = [mode] * (route["layer"] is not None) + ["early"] * early
+        roles = [mode] * (route["layer"] is not None) + ["early"] * early + [*_patch_roles(route)]
         blocks, given_mask = _layer_roles(route), self.mask_of(batch)
         # LayerDrop skips blocks at random in training.
         roles += [] if self.core.training else blocks
@@ -183,13 +223,18 @@ class HookedAdapter(Adapter):
         if blocks:
             pooled = [heard[role] and heard[role][1] for role in blocks]
             layers = stack_layers(pooled, route["layers"], latent)
+        patches = None
+        if outputs := [heard[role][1] for role in _patch_roles(route)]:
+            patches = joined_patches(outputs, route["patches"], self.main_input(batch).shape[2:])
+            patches = patches.to(latent.device)
         if not early:
-            return Reading(latent=latent, logits=logits, layers=layers)
+            return Reading(latent=latent, logits=logits, layers=layers, patches=patches)
         activations = heard["early"][1]
         return Reading(
             latent=latent,
             logits=logits,
             layers=layers,
+            patches=patches,
             detail_statistics=shift_statistics.of_detail(self.main_input(batch)),
             input_statistics=shift_statistics.of_input(self.main_input(batch), given_mask),
             early_statistics=shift_statistics.of_early_layer(
@@ -266,6 +311,11 @@ def repeated_blocks(root: nn.Module) -> list[nn.Module]:
 
 def _layer_roles(route: Route) -> dict[str, Route]:
     return {f"block {place['layer']}": place for place in route.get("layers", [])}
+
+
+def _patch_roles(route: Route) -> dict[str, Route]:
+    places = (route.get("patches") or {}).get("layers", [])
+    return {f"patches {place['layer']}": place for place in places}
 
 
 def _channels_last(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:

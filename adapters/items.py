@@ -9,7 +9,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from natpn_head.data.images import is_encoded_image, open_image
+from natpn_head.data.images import is_encoded_image, open_image, shown_size
+
+PICTURE_COLUMNS = ("pixel_values", "image", "img", "x")
 
 
 def column_of(item: Any, names: Iterable[str]) -> Any:
@@ -47,6 +49,22 @@ def picture_of(item: Any) -> Image.Image | None:
     if isinstance(item, Image.Image | str | bytes | os.PathLike) or is_encoded_image(item):
         return open_image(item)
     return None
+
+
+def picture_size(item: Any) -> tuple[tuple[int, int], bool] | None:
+    """An input's (height, width), and whether it is still to be preprocessed; None if it has none."""
+    item = column_of(item, PICTURE_COLUMNS)
+    if isinstance(item, Image.Image | str | bytes | os.PathLike) or is_encoded_image(item):
+        size = shown_size(item)
+        return None if size is None else (size, True)
+    shape = tuple(item.shape) if isinstance(item, np.ndarray | Tensor) else ()
+    if len(shape) < 2:
+        return None
+    is_raw = getattr(item, "dtype", None) in (np.uint8, np.uint16, torch.uint8)
+    # Floats with their channels last are for the user's own processor.
+    start = 0 if len(shape) == 3 and shape[2] <= 4 < shape[0] else len(shape) - 2
+    start = 0 if is_raw and len(shape) == 3 and not shape[0] <= 4 < shape[2] else start
+    return (shape[start], shape[start + 1]), is_raw
 
 
 def ready_pixels(item: Any, channels: int) -> Tensor:

@@ -9,12 +9,14 @@ from PIL import Image
 from torch import Tensor, nn
 
 from natpn_adapters import items as kinds
-from natpn_adapters.hooked import HookedAdapter, Route, comes_from
+from natpn_adapters.hooked import HookedAdapter, Route, comes_from, mode_of
+from natpn_adapters.placing import without_centre_crop
 from natpn_adapters.taps import first_tensor
 from natpn_adapters.tracing import CONVOLUTIONS, Call, Trace, agree
 from natpn_head.adapter import Encoded
 
-INPUT_COLUMNS = ("pixel_values", "image", "img", "x")
+INPUT_COLUMNS = kinds.PICTURE_COLUMNS
+UNCROPPED = {"crop_pct": 1.0, "crop_mode": "squash"}
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225], "crop_pct": 0.875}
 
 
@@ -53,9 +55,10 @@ class ModuleAdapter(HookedAdapter):
         picture = kinds.picture_of(item) if self.takes_images() else None
         is_ready = picture is None and isinstance(item, Tensor | Mapping) and self.takes_images()
         if self.processor is not None and not is_ready:
-            item = self.processor(item if picture is None else picture)
+            own = without_centre_crop(self.processor) if self.task == "anomaly" else self.processor
+            item = own(item if picture is None else picture)
         elif picture is not None:
-            item = self.preprocess(picture, per_position)
+            item = self.preprocess(picture, self.reads_whole(per_position))
         if isinstance(item, Mapping):
             return {name: kinds.as_tensor(value) for name, value in item.items()}
         return {"input": self.checked(kinds.as_tensor(item))}
@@ -85,8 +88,7 @@ class ModuleAdapter(HookedAdapter):
             from timm.data import create_transform
 
             settings = self.plan["images"] = self.plan.get("images") or self.image_settings()
-            uncropped = {"crop_pct": 1.0, "crop_mode": "squash"} if whole else {}
-            transforms[whole] = create_transform(**(settings | uncropped))
+            transforms[whole] = create_transform(**(settings | UNCROPPED if whole else settings))
         channels = self.plan["images"]["input_size"][0]
         if channels not in (1, 3):
             raise ValueError(
@@ -163,7 +165,10 @@ class ModuleAdapter(HookedAdapter):
         return list(torch.randn(2, *self.plan["input_shape"], generator=random))
 
     def preprocessing(self) -> dict[str, Any]:
-        return {"images": self.plan["images"]} if "images" in self.plan else {}
+        if "images" not in self.plan:
+            return {}
+        is_whole = self.reads_whole(per_position=mode_of(False) not in self.plan)
+        return {"images": self.plan["images"] | (UNCROPPED if is_whole else {})}
 
 
 def _named_output(result: Any) -> Tensor | None:

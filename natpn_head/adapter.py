@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from natpn_head.basics.notices import warn
+from natpn_head.data.placements import Placement
 from natpn_head.data.rows import Reading, join_padded
 
 ENTRY_POINTS = "natpn_head.adapters"
@@ -153,6 +154,10 @@ class Adapter(nn.Module, ABC):
 
     def takes_images(self) -> bool:
         return False
+
+    def placement_of(self, item: Any, per_position: bool) -> Placement | None:
+        """A picture's own size, and where `encode` puts it. Without it, maps stay on their grid."""
+        return None
 
     def shifts_matter(self) -> bool:
         """Whether unusual statistics are a reason to refuse an input, as a camera's fault is."""

@@ -20,7 +20,8 @@ class NatPNHead(Learner):
     """A head on (rows, width) features, or on (rows, *positions, width) with a label per position.
 
     Args:
-        task: "classification", "multilabel", "regression", "count", "angle" or "direction".
+        task: "classification", "multilabel", "regression", "count", "angle", "direction",
+            or "anomaly" for good examples without labels.
         config: A `HeadConfig`, if the defaults will not do.
 
     >>> head = natpn.NatPNHead().fit(features, labels)

@@ -69,7 +69,8 @@ class Learner(Predictor):
 
         Args:
             inputs: A list, array, frame, data set or loader.
-            labels: One per input, unless the inputs carry them or the classifier is kept.
+            labels: One per input, unless the inputs carry them or the classifier is kept. None for
+                task="anomaly", whose inputs are all good examples.
             groups: One value per input, such as its author. A group is held out together.
             ids: A string or an integer per input, by which `explain`, `audit`, `relabel` and
                 `forget` know it. By default a Series' or a frame's index, else the row's number.

@@ -14,9 +14,12 @@ from natpn_head.basics.notices import require, warn
 from natpn_head.basics.text_table import format_table
 from natpn_head.calibration import DECISIONS, Calibration, rows_needed
 from natpn_head.data.column import Column
+from natpn_head.data.placements import Placement
 from natpn_head.data.rows import Scores
 from natpn_head.families.base import ClassFamily, Family
+from natpn_head.families.no_target import no_target
 from natpn_head.labels import Label, Labels
+from natpn_head.network.pixels import per_pixel
 
 PRINTED_ROWS = 10
 RECORDED = [
@@ -28,6 +31,7 @@ RECORDED = [
     "aleatoric",
     "epistemic",
 ]
+OF_EVIDENCE = ("familiarity", "decision", "log_evidence")
 
 
 class Prediction:
@@ -79,6 +83,7 @@ class Prediction:
         >>> p.value[0], (p.value == "high")[0].item()
         ('high', True)
         """
+        self._require_targets("value")
         decoded = self._labels.decode(self._scores.value)
         return decoded if isinstance(decoded, Tensor) else self._column(decoded)
 
@@ -116,6 +121,7 @@ class Prediction:
         >>> p.aleatoric[0] < 0.1
         tensor(True)
         """
+        self._require_targets("aleatoric")
         return self._family.total(self._family.target_entropy(self._scores.estimate))
 
     @cached_property
@@ -125,6 +131,7 @@ class Prediction:
         >>> p.epistemic[0] < p.epistemic[1]
         tensor(True)
         """
+        self._require_targets("epistemic")
         return self._family.total(self.posterior.entropy())
 
     @property
@@ -154,6 +161,43 @@ class Prediction:
         """
         codes = self._calibration.decide(self._scores, self.confidence)
         return self._column(np.array(DECISIONS)[codes.numpy()].tolist())
+
+    @cached_property
+    def anomaly_map(self) -> list[Tensor] | None:
+        """For task="anomaly" on pictures, one (height, width) map each, of its own size; else None.
+
+        Higher is more unusual, and about one good picture in twenty has a spot above 1. The maps
+        are drawn when first asked for, so with many large pictures use `p[i].anomaly_map[0]`.
+
+        >>> inspected.anomaly_map[0].shape
+        torch.Size([40, 60])
+        """
+        maps, placements = self._scores.patch_map, self._scores.placements
+        if maps is None:
+            return None
+        placed = map(Placement.unpacked, [] if placements is None else placements)
+        return [own.drawn(cells[grid]) for cells, (own, grid) in zip(maps, placed, strict=True)]
+
+    def at_picture_size(self) -> "Prediction":
+        """Gives a per-pixel prediction at the pictures' own sizes, not on the latent's grid.
+
+        `mask` marks each picture's pixels, but for any that preprocessing cropped away. Every
+        field grows with the pixels, so with many large pictures use `p[i].at_picture_size()`.
+
+        >>> segmented.at_picture_size().familiarity.shape
+        torch.Size([1, 40, 60])
+        """
+        scores = self._scores
+        if scores.mask is None or (len(self) and scores.placements is None):
+            raise ValueError(
+                "at_picture_size is for a model that predicts per pixel of a picture. "
+                'For task="anomaly", anomaly_map already has that size.'
+            )
+        if len(self):
+            scores = Scores.join(
+                [per_pixel(scores.take(i), self._family) for i in range(len(self))]
+            )
+        return Prediction(scores, self._labels, self._family, self._calibration, self._index)
 
     @property
     def mask(self) -> Tensor | None:
@@ -190,6 +234,7 @@ class Prediction:
         >>> p.predictive.probs[1]
         tensor([0.5000, 0.5000])
         """
+        self._require_targets("predictive")
         return self.posterior.predictive()
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
@@ -204,6 +249,7 @@ class Prediction:
         >>> [round(end.item()) for end in sums.predict([3, 3, 3, 3]).interval(0.9)]
         [12, 12]
         """
+        self._require_targets("interval")
         if self._labels.has_classes:
             raise ValueError("Classes have no interval; use label_sets(level).")
         if (bound := self._conformal_bound(level)) is not None:
@@ -225,6 +271,7 @@ class Prediction:
         >>> high - low > 0.5
         tensor([False,  True])
         """
+        self._require_targets("credible_interval")
         family, scores, doubt = self._family, self._scores, self._calibration.doubt
         level = share("level", level)
         if doubt is None:
@@ -249,6 +296,7 @@ class Prediction:
         >>> [len(labels) for labels in p.label_sets(0.9)]
         [1, 2]
         """
+        self._require_targets("label_sets")
         inside = self._set_members(level)
         # By the estimate, which still ranks the labels where the prior has flattened `probs`.
         log_chances = self._scores.estimate
@@ -282,7 +330,12 @@ class Prediction:
         table = format_table(list(shown), list(zip(*shown.values(), strict=True)))
         return table + (f"\n… {len(self)} rows" if len(self) > PRINTED_ROWS else "")
 
+    def _require_targets(self, wanted: str) -> None:
+        if not self._labels.has_targets:
+            no_target(wanted)
+
     def _columns(self, names: list[str]) -> dict[str, list[Any]]:
+        names = [name for name in names if self._labels.has_targets or name in OF_EVIDENCE]
         columns = {name: getattr(self, name) for name in names}
         return {
             name: self._trimmed(column.tolist()) if isinstance(column, Tensor) else column

@@ -113,7 +113,9 @@ def assert_same(first, second, tolerance=2e-3):
     torch.testing.assert_close(
         first.log_evidence, second.log_evidence, rtol=tolerance, atol=10 * tolerance
     )
-    if first.probs is None:
+    if first.anomaly_map is not None:
+        torch.testing.assert_close(first.anomaly_map, second.anomaly_map, rtol=0.1, atol=0)
+    elif first.probs is None:
         torch.testing.assert_close(first.value, second.value, rtol=tolerance, atol=tolerance)
     else:
         assert first.value == second.value

@@ -4,9 +4,10 @@ import doctest
 import inspect
 from functools import cached_property
 
+import numpy as np
 import pytest
 import torch
-from samples import text_model, tokenizer
+from samples import text_model, tokenizer, vision_model
 from test_public_api import public_things
 
 import natpn_head as natpn
@@ -29,6 +30,10 @@ class Examples(dict):
             noise = torch.randn(100, 4, generator=torch.Generator().manual_seed(seed))
             return noise + torch.tensor([[-3.0], [3.0]] * 50)
 
+        def of_pictures(task, masks):
+            pictures = np.random.default_rng(0).integers(0, 256, (20, 40, 60, 3), np.uint8)
+            return natpn.attach(vision_model(), task).fit(pictures, masks).predict(pictures[0])
+
         layers = (torch.nn.Linear(4, 16), torch.nn.Tanh(), torch.nn.Linear(16, 8))
         self[name] = {
             "features": lambda: features(0),
@@ -38,6 +43,8 @@ class Examples(dict):
             "head": lambda: natpn.NatPNHead().fit(self["features"], self["labels"]),
             "model": lambda: natpn.attach(self["backbone"]).fit(self["features"], self["labels"]),
             "text_model": lambda: natpn.attach(text_model(), processor=tokenizer()),
+            "inspected": lambda: of_pictures("anomaly", None),
+            "segmented": lambda: of_pictures("classification", [np.tri(40, 60, -9, int)] * 20),
             "p": lambda: self["head"].predict([[3, 3, 3, 3], [30, -30, 30, -30]]),
         }[name]()
         return self[name]

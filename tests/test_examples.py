@@ -51,3 +51,9 @@ def test_counts(run):
 def test_pixel_map(run):
     familiarity = run("pixel_map")["p"].familiarity[0]
     assert familiarity[8:11, 6:9].max() < 0.05 < familiarity[:3].median()
+
+
+def test_find_defects(run):
+    p = run("find_defects")["p"]
+    assert p.decision == ["accept", "unfamiliar", "unfamiliar"]
+    assert divmod(int(p.anomaly_map[2].argmax()), 240) == pytest.approx((118, 4), abs=14)

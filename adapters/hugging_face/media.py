@@ -20,13 +20,18 @@ def encode_picture(processor: Any, picture: Image.Image, whole: bool) -> Encoded
     """`whole` keeps the borders that a centre crop would take from a mask."""
     if not hasattr(processor, "save_pretrained"):
         return Encoded({"pixel_values": as_tensor(processor(picture))})
-    options: dict[str, Any] = {}
-    if whole and getattr(processor, "do_center_crop", False):
-        options = {"do_center_crop": False, "size": dict(processor.crop_size)}
-    elif whole and getattr(processor, "crop_pct", None):
-        picture, options = picture.resize((max(picture.size),) * 2), {"crop_pct": 1.0}
+    options = uncropping(processor) if whole else {}
+    if "crop_pct" in options:
+        picture = picture.resize((max(picture.size),) * 2)
     batch = processor(images=[picture], return_tensors="pt", **options)
     return Encoded({name: as_tensor(values[0]) for name, values in batch.items()})
+
+
+def uncropping(processor: Any) -> dict[str, Any]:
+    """The options under which it keeps a picture's borders; with `crop_pct`, a square one's."""
+    if getattr(processor, "do_center_crop", False):
+        return {"do_center_crop": False, "size": dict(processor.crop_size)}
+    return {"crop_pct": 1.0} if getattr(processor, "crop_pct", None) else {}
 
 
 def is_waveform(item: Any) -> bool:

@@ -11,11 +11,12 @@ import torch
 from PIL import Image
 
 from natpn_adapters import items as kinds
-from natpn_adapters.hooked import HookedAdapter
+from natpn_adapters.hooked import HookedAdapter, mode_of
 from natpn_adapters.hub import HubError
 from natpn_adapters.hugging_face import media, origins, sources, text_settings, texts
 from natpn_adapters.hugging_face.routes import parameter_names
 from natpn_adapters.hugging_face.sentences import Sentence
+from natpn_adapters.placing import without_centre_crop
 from natpn_head.adapter import Encoded
 
 READY_INPUTS = {
@@ -181,7 +182,10 @@ class Preprocessor:
         item = kinds.column_of(item, COLUMNS.get(modality, ()))
         if modality == "image":
             if (picture := kinds.picture_of(item)) is not None:
-                return media.encode_picture(self._processor("image"), picture, per_position)
+                processor, whole = self._processor("image"), self._adapter.reads_whole(per_position)
+                if self._adapter.task == "anomaly":
+                    processor = without_centre_crop(processor)
+                return media.encode_picture(processor, picture, whole)
             pixels = kinds.as_tensor(item)
             channels = getattr(self._adapter.core.config, "num_channels", 3)
             return Encoded(
@@ -283,7 +287,9 @@ class Preprocessor:
                 },
             }
         elif hasattr(processor, "to_json_string"):
-            described["processor"] = json.loads(processor.to_json_string())
+            is_whole = self._adapter.reads_whole(per_position=mode_of(False) not in plan)
+            changed = media.uncropping(processor) if is_whole else {}
+            described["processor"] = json.loads(processor.to_json_string()) | changed
         return {name: value for name, value in described.items() if value is not None}
 
     def save(self, folder: Path) -> bool:

@@ -107,6 +107,8 @@ def signals_of(family: Family, scores: Scores) -> dict[str, Tensor]:
         buckets = predictions.new_zeros(*predictions.shape[:-1], MAX_PREDICTION_COLUMNS)
         predictions = buckets.index_add(-1, torch.arange(columns) % buckets.shape[-1], predictions)
     own = {"evidence": scores.log_evidence[..., None], "predictions": predictions}
+    if not family.labels.has_targets:
+        del own["predictions"]
     if scores.mask is not None:
         own = {name: mean_over_positions(values, scores.mask) for name, values in own.items()}
     assert scores.sketch is not None

@@ -16,7 +16,7 @@ app = typer.Typer(
 
 DATA_HELP = (
     "A CSV, TSV, Excel, JSONL or Parquet file, gzipped or not; - for standard input; or a folder "
-    "with one sub-folder of images per class."
+    "with one sub-folder of images per class, or for anomalies just with images."
 )
 Head = Annotated[str, typer.Argument(metavar="HEAD", help="A folder that `natpn fit` wrote.")]
 Data = Annotated[Path, typer.Argument(metavar="DATA", help=DATA_HELP)]
@@ -57,7 +57,10 @@ def fit(
     data: Data,
     out: Annotated[Path, typer.Option(metavar="HEAD", help="The folder to save the head in.")],
     task: Annotated[
-        str, typer.Option(help="classification, multilabel, regression, count, angle or direction.")
+        str,
+        typer.Option(
+            help="classification, multilabel, regression, count, angle, direction or anomaly."
+        ),
     ] = "classification",
     keep_classifier: Annotated[
         bool, typer.Option("--keep-classifier", help="Keep the model's own predictions.")
@@ -151,11 +154,14 @@ def predict(
     explain: Annotated[
         bool, typer.Option("--explain", help="Add each decision's reason and nearest rows.")
     ] = False,
+    maps: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write each picture's anomaly map there.")
+    ] = None,
 ) -> None:
     """Write one row per input; as JSON lines on standard output unless --out is given."""
     layout = Layout(text_column, None, encoding, None, pair_column, None, id_column)
     _commands().predict(
-        head, data, layout, out, batch_size, device, backbone, mark_truncated, explain
+        head, data, layout, out, batch_size, device, backbone, mark_truncated, explain, maps
     )
 
 

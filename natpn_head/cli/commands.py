@@ -11,15 +11,17 @@ from tqdm.auto import tqdm
 import natpn_head as natpn
 from natpn_head.basics.notices import require, warn
 from natpn_head.cli import output
-from natpn_head.cli.data import Data
+from natpn_head.cli.data import ANOMALY, Data
 from natpn_head.cli.files import STANDARD_INPUT
 from natpn_head.cli.layout import Layout
+from natpn_head.cli.maps import MapFolder
 from natpn_head.cli.sheets import Sheet
 from natpn_head.data.images import UnreadableImageError, open_image
 from natpn_head.encoding.batches import Pass
 from natpn_head.verbs.review import explain_traffic, read_traffic
 
 RESULTS = ("value", "confidence", "familiarity", "decision")
+ANOMALY_RESULTS = ("familiarity", "decision", "log_evidence")
 UNREADABLE = "unreadable"
 NEIGHBOURS = 3
 # Rows held at a time by `predict`: enough texts to sort by length, or a few batches of pictures.
@@ -104,15 +106,24 @@ def predict(
     backbone: str | None,
     mark_truncated: bool,
     explains: bool,
+    maps: Path | None,
 ) -> None:
     output.check_ending(out)
     check_paths(path, out)
     model = open_head(head, backbone, device)
     data = data_for(model, path, layout)
-    interval = model._scorer().family.interval_columns * (model.classes is None)
-    added = [*RESULTS, *interval, *["error"] * data.images]
+    results = RESULTS if model.task != ANOMALY else ANOMALY_RESULTS
+    interval = model._scorer().family.interval_columns * _has_intervals(model)
+    added = [*results, *interval, *["error"] * data.images]
     added += ["truncated"] * mark_truncated
     added += ["reason", "neighbours"] * explains
+    folder = None
+    if maps is not None:
+        if not model._state().network.reads_patches():
+            raise ValueError(
+                f"--maps needs a head that was fitted on pictures with --task {ANOMALY}."
+            )
+        folder, added = MapFolder(maps, path, (item for _, item in data)), [*added, "map"]
     # A first reading finds every column, and any fault, before a single row is written.
     own: dict[str, None] = {}
     total = 0
@@ -123,19 +134,21 @@ def predict(
     if not total:
         warn(f"{data.name} holds no inputs.")
     renamed = {name: free_name(name, added, own) for name in own}
-    rows = iter(data)
+    rows, numbers = iter(data), itertools.count(1)
     with (
         output.row_writer(out, [*renamed.values(), *added]) as write,
         tqdm(total=total, desc="Predicting", unit=" inputs", delay=1) as bar,
     ):
         while chunk := list(itertools.islice(rows, IMAGE_CHUNK if data.images else TEXT_CHUNK)):
-            results = _results(
-                model, [item for _, item in chunk], data.images, batch_size, explains
-            )
-            for (record, _), result in zip(chunk, results, strict=True):
+            found = _results(model, [item for _, item in chunk], data.images, batch_size, explains)
+            for (record, item), result, number in zip(chunk, found, numbers, strict=False):
+                if folder is not None and "source" in result:
+                    # One at a time, since maps are as large as their pictures.
+                    prediction, row = result["source"]
+                    result["map"] = folder.write(item, number, prediction[row].anomaly_map[0])
                 cells = {renamed[name]: cell for name, cell in record.cells.items()}
                 shown = {name: result[name] for name in added if name in result}
-                write(cells | dict.fromkeys(RESULTS) | shown)
+                write(cells | dict.fromkeys(results) | shown)
             bar.update(len(chunk))
 
 
@@ -152,11 +165,13 @@ def report(
     check_paths(path, out)
     require("matplotlib", "report")
     model = open_head(head, backbone, device)
-    inputs, labels = data_for(model, path, layout, "test").labelled(
-        model.task, model.classes or [], required=True
-    )
-    others = None if unfamiliar is None else data_for(model, unfamiliar, layout).inputs()
-    evaluation = model.evaluate(inputs, labels, others, batch_size=batch_size)
+    data, labels, others = data_for(model, path, layout, "test"), None, list[Any]()
+    if model.task == ANOMALY:
+        inputs, others = data.good_and_other()
+    else:
+        inputs, labels = data.labelled(model.task, model.classes or [], required=True)
+    others += [] if unfamiliar is None else data_for(model, unfamiliar, layout).inputs()
+    evaluation = model.evaluate(inputs, labels, others or None, batch_size=batch_size)
     evaluation.save_html(out)
     print(evaluation.verdict)
 
@@ -185,10 +200,10 @@ def _results(
         prediction = traffic.prediction
     else:
         prediction = model.predict(readable, batch_size=batch_size, progress=False)
-    found = [{name: record.get(name) for name in RESULTS} for record in prediction.to_records()]
-    for record, is_cut in zip(found, prediction.truncated.tolist(), strict=True):
-        record["truncated"] = is_cut
-    if found and model.classes is None:
+    found = prediction.to_records()
+    for row, is_cut in enumerate(prediction.truncated.tolist()):
+        found[row] |= {"truncated": is_cut, "source": (prediction, row)}
+    if found and _has_intervals(model):
         for record, interval in zip(found, prediction._interval_records(), strict=True):
             record |= interval
     if explains:
@@ -198,6 +213,10 @@ def _results(
             record |= {"reason": why.reason, "neighbours": "; ".join(map(str, why.neighbours))}
     remaining = iter(found)
     return [failures.get(place) or next(remaining) for place in range(len(items))]
+
+
+def _has_intervals(model: Any) -> bool:
+    return model.classes is None and model.task != ANOMALY
 
 
 def open_head(head: str, backbone: str | None, device: str, in_place: bool = False) -> Any:

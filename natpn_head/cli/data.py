@@ -1,5 +1,6 @@
 """A data file or folder as a model's inputs and labels."""
 
+import itertools
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,9 @@ from natpn_head.cli.workbooks import ErrorCell
 from natpn_head.data.images import UnreadableImageError, open_image
 
 PAIR_COLUMN = "text_pair"
+ANOMALY = "anomaly"
+# What inspection data sets call the folder, or the label, of their good examples.
+GOOD = ("good", "ok", "normal")
 
 
 class Data:
@@ -66,13 +70,24 @@ class Data:
 
     def labelled(self, task: str, known: list[Any], required: bool) -> tuple[list[Any], Any]:
         """All inputs, checked, and their labels, or None if there are none."""
+        if task == ANOMALY:
+            good, other = self.good_and_other()
+            if other:
+                raise ValueError(
+                    f"{self.name} also holds {len(other):,} inputs whose label is not good. Give "
+                    "only the good ones, such as their sub-folder."
+                )
+            return good, None
         records, inputs = self._read()
         cells = [(record.place, self._label_of(record)) for record in records]
         is_filled = any(value is not None for _, value in cells)
         if not is_filled and not required and self._layout.label_column is None:
             return inputs, None
         if not is_filled and self._records.is_folder:
-            raise ValueError(f"{self.name} needs one sub-folder of images per class.")
+            raise ValueError(
+                f"{self.name} needs one sub-folder of images per class. If it holds only good "
+                f"examples, use --task {ANOMALY}."
+            )
         if not is_filled and not has_column(records[0], self._label):
             raise _no_column(records[0], self._label, "--label-column")
         if not required and all(is_blank(value) for _, value in cells):
@@ -80,6 +95,22 @@ class Data:
         if names := self._records.class_names(self._label):
             return inputs, named_labels(cells, names, task, known, required)
         return inputs, parse_labels(cells, task, known, self._layout.decimal)
+
+    def good_and_other(self) -> tuple[list[Any], list[Any]]:
+        """All inputs are good ones, unless a label says so of only some."""
+        records, inputs = self._read()
+        names = self._records.class_names(self._label)
+        cells = [cell_of(record, self._label) for record in records]
+        cells = [dict(enumerate(names)).get(x, x) for x in cells] if names else cells
+        labels = [None if is_blank(cell) else folded(str(cell)) for cell in cells]
+        kinds = sorted({label for label in labels if label is not None})
+        if not {*kinds} & {*GOOD}:
+            if len(kinds) > 1:
+                warn(f"{self.name} has the labels {listed(kinds)}, and all are taken to be good.")
+            return inputs, []
+        is_good = [label in (None, *GOOD) for label in labels]
+        others = [item for item, good in zip(inputs, is_good, strict=True) if not good]
+        return list(itertools.compress(inputs, is_good)), others
 
     def _label_of(self, record: Record) -> Any:
         """The label's cell, or a list of cells where --label-column names several."""

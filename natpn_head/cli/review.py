@@ -8,7 +8,7 @@ from typing import Any
 from natpn_head.basics.notices import warn
 from natpn_head.cli import output
 from natpn_head.cli.commands import NEIGHBOURS, check_paths, data_for, free_name, open_head, say
-from natpn_head.cli.data import Data
+from natpn_head.cli.data import ANOMALY, Data
 from natpn_head.cli.layout import Layout, Record, folded, is_blank
 from natpn_head.data.images import UnreadableImageError, open_image
 from natpn_head.encoding.batches import Pass
@@ -53,8 +53,8 @@ def review(
     _write(out, [], data.input_column, table, [*REVIEWED, "label"])
     print(found if found else "There are no new groups.")
     say(
-        f"Wrote {len(table):,} of {len(inputs):,} rows to {out}. In its label column, type a class "
-        f'or "junk", or nothing; then run: natpn update {head} {out}'
+        f"Wrote {len(table):,} of {len(inputs):,} rows to {out}. In its label column, type "
+        f'{_what_to_type(model)} or "junk", or nothing; then run: natpn update {head} {out}'
     )
 
 
@@ -80,9 +80,14 @@ def audit(head: str, path: Path | None, layout: Layout, out: Path, backbone: str
     )
     print(found)
     say(
-        f'Wrote {len(table):,} rows to {out}. In its label column, type a class, "junk" or "drop", '
+        f"Wrote {len(table):,} rows to {out}. In its label column, type {_what_to_type(model)}, "
+        f'"junk" or "drop", '
         f"or nothing; then run: natpn update {head} {out}"
     )
+
+
+def _what_to_type(model: Any) -> str:
+    return '"good"' if model.task == ANOMALY else "a class"
 
 
 def _usable(data: Data) -> tuple[list[Record], list[Any]]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from natpn_head.cli.data import Data, cell_of, has_column, key_of
+from natpn_head.cli.data import ANOMALY, GOOD, Data, cell_of, has_column, key_of
 from natpn_head.cli.label_cells import parse_labels
 from natpn_head.cli.layout import Layout, Record, folded, is_blank
 from natpn_head.cli.output import FORMULA
@@ -40,9 +40,13 @@ class Sheet(Data):
         labelled, junk, dropped = (len(self.marked(mark)) for mark in (None, JUNK, DROP))
         if not labelled + junk + dropped * self.is_audit:
             raise ValueError(f"No label is filled in in {self.name}. Type some, and save it.")
+        if model.task == ANOMALY:
+            self._require_good()
         known, strays = model.classes or [], self.strays() or None
         if self.is_audit:
-            model.relabel(self.corrections(model.task, known)).forget(self.dropped_ids())
+            if model.task != ANOMALY:
+                model.relabel(self.corrections(model.task, known))
+            model.forget(self.dropped_ids())
         if self.is_review and labelled:
             inputs, labels = self.labelled(model.task, known, required=True)
             options = {"groups": self.groups(), "ids": self.ids(), "batch_size": batch_size}
@@ -85,6 +89,15 @@ class Sheet(Data):
         cells = [(record.place, cell_of(record, self._label)) for record in rows]
         labels = parse_labels(cells, task, known, self._layout.decimal) if rows else []
         return dict(zip(ids, labels, strict=True))
+
+    def _require_good(self) -> None:
+        """Any other label would teach the head that a defect is good."""
+        for record in self.marked(None):
+            if folded(str(cell := cell_of(record, self._label))) not in GOOD:
+                raise ValueError(
+                    f'{record.place} has the label {cell!r}, but this head has no classes. Type "good" '
+                    f'or "{JUNK}", or nothing.'
+                )
 
     def _mark_of(self, cell: Any) -> str | None:
         word = folded(str(cell))

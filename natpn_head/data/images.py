@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from natpn_head.basics.limits import MAX_PIXELS
 from natpn_head.basics.notices import warn
@@ -44,6 +44,22 @@ def open_image(item: Any) -> Image.Image:
         raise
     except Exception as error:  # each of Pillow's decoders fails in its own way
         raise UnreadableImageError(f"{name[:200]} cannot be read as a picture: {error}") from error
+
+
+def shown_size(item: Any) -> tuple[int, int] | None:
+    """The (height, width) that `open_image` gives a PIL image or a file; None if it is unreadable."""
+    if is_encoded_image(item):
+        item = item["bytes"] or item["path"]
+    try:
+        if not isinstance(item, Image.Image):
+            with Image.open(io.BytesIO(item) if isinstance(item, bytes) else item) as image:
+                return shown_size(image)
+        if item.format == "TIFF":  # which turns itself as it loads
+            item.load()
+        is_turned = item.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    except Exception:  # which `open_image` reports
+        return None
+    return (item.width, item.height) if is_turned else (item.height, item.width)
 
 
 def _as_shown(image: Image.Image) -> Image.Image:

@@ -91,6 +91,7 @@ class Reading(Rows):
         mask: (B, *grid), true at the real positions.
         input_statistics, early_statistics, detail_statistics: Each (B, S), for the shift signal.
         layers: (B, L, W), the pooled outputs of earlier blocks, shallow to deep, padded with zeros.
+        patches: (B, h, w, P), what each part of a picture looks like; for task="anomaly" only.
 
     >>> len(natpn.Reading(latent=torch.zeros(5, 8)))
     5
@@ -103,6 +104,15 @@ class Reading(Rows):
     early_statistics: Tensor | None = None
     layers: Tensor | None = None
     detail_statistics: Tensor | None = None
+    patches: Tensor | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Patches(Rows):
+    """Parts of good pictures on the CPU, each with the hash of its picture."""
+
+    vectors: Tensor
+    keys: Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,6 +155,10 @@ class Scores(Rows):
     mask: Tensor | None = None
     # Which inputs were cut at the backbone's limit; None if none was.
     truncated: Tensor | None = None
+    # (N, h, w): how unusual each patch of a picture is.
+    patch_map: Tensor | None = None
+    # Where each picture lies on that grid, or on the grid of `mask`; see placements.py.
+    placements: Tensor | None = None
     # The rest is filled in only for the verbs that study rows: calibrate, evaluate and drift.
     targets: Tensor | None = None
     labelled: Tensor | None = None
@@ -166,7 +180,8 @@ class Scores(Rows):
         """One row per real position."""
         if self.mask is None:
             return self
-        return replace(self, mask=None, truncated=None, keys=None, sketch=None).take(self.mask)
+        per_input: dict[str, Any] = dict.fromkeys(["truncated", "keys", "sketch", "placements"])
+        return replace(self, mask=None, **per_input).take(self.mask)
 
     def with_labels(self) -> tuple["Scores", Tensor]:
         """The labelled ones among flat rows, and their targets."""

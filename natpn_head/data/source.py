@@ -1,5 +1,6 @@
 """One way to walk over any collection of inputs, without copying it."""
 
+import copy
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from natpn_head.basics.notices import warn
 from natpn_head.data.frames import LABEL_NAMES, features_of, holds_raw_inputs, named_columns
 from natpn_head.data.images import is_encoded_image
 from natpn_head.labels import Labels, as_rows
+from natpn_head.labels.absent import NO_LABELS, check_all_good
 from natpn_head.labels.names import Naming, names_of
 
 IsOne = Callable[[Sequence[int]], bool]
@@ -37,6 +39,7 @@ class Source:
         self._label_column: Any = None
         self._given = inputs
         self._naming: Naming | None = None
+        self._observer: Callable[[int, Any], None] | None = None
         if (named := named_columns(inputs)) and not holds_raw_inputs(inputs):
             keys = [key for name, key in named.items() if name.lower() in LABEL_NAMES]
             self._label_column = inputs[keys[0]] if keys else None
@@ -112,10 +115,18 @@ class Source:
 
     def _pair(self, item: Any, index: int) -> tuple[Any, Any]:
         item, label = _split(item) if self.carries_labels else (item, None)
+        if self._observer is not None:
+            self._observer(index, item)
         return item, self._matched(label) if self.labels is None else self.labels[index]
 
     def _matched(self, label: Any) -> Any:
         return self._naming.label(label) if self._naming else label
+
+    def observed(self, observer: Callable[[int, Any], None]) -> "Source":
+        """The same inputs, each of which is shown to `observer`, with its index, as it is read."""
+        twin = copy.copy(self)
+        twin._observer = observer
+        return twin
 
     def make_indexable(self) -> None:
         if self.rows is None:
@@ -148,6 +159,12 @@ class Source:
 
         Where their source has names for them, they are matched to the `known` ones by name.
         """
+        if known is not None and not known.has_targets:
+            if given is not None and len(as_rows(given)) != self.count():
+                raise ValueError(NO_LABELS)
+            check_all_good(self.find_labels(given) or [], were_passed=given is not None)
+            self.labels = [None] * self.count()
+            return None
         given = self._label_column if given is None else given
         if known is not None:
             own = names_of(self._given if given is None else given, LABEL_NAMES)

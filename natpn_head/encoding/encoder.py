@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from natpn_head.adapter import Adapter
+from natpn_head.data.placements import Placement
 from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Batch, Pass
 from natpn_head.encoding.features import feature_batches
@@ -57,6 +58,10 @@ class Encoder(ABC):
     def display(self, source: Source, indices: list[int]) -> list[Any]:
         """A text, a picture or None for each of these inputs."""
         return [None] * len(indices)
+
+    def placement_of(self, item: Any, per_position: bool) -> Placement | None:
+        """None where the input is no picture."""
+        return None
 
     def shifts_matter(self) -> bool:
         return False
@@ -145,6 +150,9 @@ class Backbone(Encoder):
         if source.rows is None:
             rows = {index: pair for index, pair in enumerate(source) if index in indices}
         return [self.adapter.display(rows[index][0]) for index in indices]
+
+    def placement_of(self, item: Any, per_position: bool) -> Placement | None:
+        return self.adapter.placement_of(item, per_position)
 
     def shifts_matter(self) -> bool:
         return self.adapter.shifts_matter()

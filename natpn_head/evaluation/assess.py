@@ -62,7 +62,7 @@ def assess(
         theirs = np.array(predict(unfamiliar.flat()).decision)
         found["unfamiliar_rejected"] = float((theirs != "accept").mean())
     if comparison is not None:
-        found |= {_metric_name(name): value for name, value in comparison.aurocs.items()}
+        found |= {metric_name(name): value for name, value in comparison.aurocs.items()}
         details.aurocs, details.hidden_classes = comparison.aurocs, comparison.hidden_classes
         details.evidence = comparison.familiar.numpy()
         details.unfamiliar_evidence = comparison.unfamiliar.numpy()
@@ -74,7 +74,7 @@ def assess(
     )
 
 
-def _metric_name(method: str) -> str:
+def metric_name(method: str) -> str:
     return "auroc" if method == OURS else "auroc_" + "_".join(re.findall(r"\w+", method.lower()))
 
 

@@ -73,7 +73,11 @@ def _on(
     context: Context,
 ) -> Comparison:
     both, known = Reading.join([familiar.reading(), unfamiliar.reading()]), len(familiar)
-    ours = torch.cat([network(both.take(rows))[1] for rows in torch.arange(len(both)).split(2048)])
+    if network.reads_patches():  # which are too many to keep
+        ours = torch.cat([familiar.log_evidence, unfamiliar.log_evidence])
+    else:
+        parts = torch.arange(len(both)).split(2048)
+        ours = torch.cat([network(both.take(rows))[1] for rows in parts])
     with training_modes(), torch.no_grad():
         scores = {OURS: ours} | baseline_scores(sample, both, context.random)
     aurocs = {name: auroc(values[:known], values[known:]) for name, values in scores.items()}

@@ -21,7 +21,8 @@ def plots_of(details: Details) -> Iterator[tuple[str, str, bytes]]:
     drawings = [_reliability] if details.intervals is None else [_intervals, _coverage]
     if details.reaches is not None:
         drawings = [_reaches, _coverage]
-    drawings += [_risk_coverage, _evidence] + [_baselines] * bool(details.aurocs)
+    drawings = [*drawings, _risk_coverage] if details.has_targets else []
+    drawings += [_evidence] + [_baselines] * bool(details.aurocs)
     if details.findings.latents is not None and len(details.findings.latents.points) > MIN_MAPPED:
         drawings.append(_map)
     for draw in drawings:

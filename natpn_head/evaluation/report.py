@@ -13,10 +13,10 @@ from natpn_head.basics.text_table import format_value
 from natpn_head.evaluation.plots import plots_of
 from natpn_head.evaluation.result import Details
 
-THUMBNAIL = (96, 96)
+THUMBNAIL = 96
 IN_UNITS = ("rmse", "mae", "width_90")
 MEANINGS = {
-    "rows": "Labelled rows evaluated",
+    "rows": "Familiar rows evaluated",
     "accuracy": "Share predicted exactly",
     "ece": "Gap between confidence and accuracy",
     "brier": "Squared error of the probabilities",
@@ -64,9 +64,9 @@ def write_report(path: Path, metrics: dict[str, float], verdict: str, details: D
     write_atomically(path, page.encode(errors="replace"))
 
 
-def _thumbnail(image: Image.Image) -> str:
+def _thumbnail(image: Image.Image, side: int = THUMBNAIL) -> str:
     jpeg = io.BytesIO()
-    ImageOps.pad(image, THUMBNAIL, color="white").save(jpeg, "JPEG", quality=88)
+    ImageOps.pad(image, (side, side), color="white").save(jpeg, "JPEG", quality=88)
     return _data_url("image/jpeg", jpeg.getvalue())
 
 

@@ -19,6 +19,8 @@ class Example:
     row: int
     shown: Any
     facts: dict[str, Any]
+    # The picture under its anomaly map.
+    overlay: Any = None
 
 
 @dataclass
@@ -43,6 +45,8 @@ class Details:
     reaches: np.ndarray | None = None
     # Of errors and widths, where it is not the targets' own.
     unit: str | None = None
+    # Without them, there are no `errors` and no `trust`.
+    has_targets: bool = True
 
 
 class Evaluation(Mapping[str, float]):

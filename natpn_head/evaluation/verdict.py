@@ -16,6 +16,14 @@ def verdict_of(found: dict[str, float], details: Details, false_alarm: float) ->
     )
 
 
+def verdict_on_alarms(found: dict[str, float], details: Details, false_alarm: float) -> str:
+    said = f"The head was given {found['rows']:,} good inputs. {_alarms(found, false_alarm)}"
+    if "unfamiliar_rejected" not in found:
+        return f"{said} To measure what it catches, give some bad inputs as unfamiliar."
+    caught = f"It catches {found['unfamiliar_rejected']:.1%} of the unfamiliar inputs."
+    return f"{said} {caught} {_detection(details)}"
+
+
 def _quality(found: dict[str, float], unit: str | None) -> str:
     if unit is not None:
         return (

@@ -24,10 +24,15 @@ def weighed(
     units = torch.stack([term.unit(x) for term, x in zip(evidence.terms, columns, strict=True)])
     weights = torch.tensor([shares.get(term.name, term.share) for term in evidence.terms])
     weights, held_out = weights / weights.sum() / units, torch.stack(columns, 1)
-    scores = held_out @ weights
-    median, low = scores.quantile(torch.tensor([0.5, LOW_QUANTILE]))
-    reach = torch.maximum(median - low, REACH * tame_deviation(scores)).clamp(min=1.0)
-    typical = math.log(max(TYPICAL_EVIDENCE * math.sqrt(rows / 1000), LEAST_TYPICAL))
+    slope, offset = slope_and_offset(held_out @ weights, rows)
     is_penalty = torch.tensor([not term.share for term in evidence.terms])
-    weights = torch.where(is_penalty, 1.0, typical / reach * weights)
-    return evidence.replace(weights=weights, offset=typical * (1 - median / reach)), held_out
+    weights = torch.where(is_penalty, 1.0, slope * weights)
+    return evidence.replace(weights=weights, offset=offset), held_out
+
+
+def slope_and_offset(held_out: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """From a score whose deviation is about 1, and which is higher where familiar, to log(n/n₀)."""
+    median, low = held_out.quantile(torch.tensor([0.5, LOW_QUANTILE]))
+    reach = torch.maximum(median - low, REACH * tame_deviation(held_out)).clamp(min=1.0)
+    typical = math.log(max(TYPICAL_EVIDENCE * math.sqrt(rows / 1000), LEAST_TYPICAL))
+    return typical / reach, typical * (1 - median / reach)

@@ -19,9 +19,11 @@ from natpn_head.adapter import Adapter
 from natpn_head.basics.files import replacing
 from natpn_head.basics.notices import require
 from natpn_head.calibration import DECISIONS, sharpened
+from natpn_head.data.placements import stretched
 from natpn_head.data.rows import Reading
 from natpn_head.encoding.batches import similar_rows
 from natpn_head.encoding.unfreezing import in_eval_mode
+from natpn_head.network import PosteriorNetwork
 from natpn_head.state import FitState
 
 TOLERANCE = 1e-4
@@ -45,33 +47,44 @@ class Graph(nn.Module):
             batch = dict(zip(self.names, inputs, strict=True))
             reading = self.adapter.read(batch, head.labels.per_position, head.shift is not None)
         scores = head.score(reading)
-        outputs: dict[str, Any] = {"value": scores.value}
+        outputs: dict[str, Any] = {"value": scores.value} if head.labels.has_targets else {}
         scores = replace(scores, estimate=sharpened(scores.estimate, head.calibration.sharpening))
         if (probs := family.probs(scores.estimate, scores.log_evidence)) is not None:
             outputs |= {"probs": probs, "confidence": family.confidence(probs)}
-        return outputs | {
+        outputs |= {
             "log_evidence": scores.log_evidence,
             "familiarity": head.calibration.familiarity(scores),
             "decision": head.calibration.decide(scores, outputs.get("confidence")),
         }
+        if scores.patch_map is not None:
+            pixels = next(x for x in inputs if x.ndim == 4)
+            outputs["anomaly_map"] = stretched(scores.patch_map, pixels.shape[2:])
+        return outputs
 
 
 def export_head(head: FitState, path: Path, example: Tensor | None) -> None:
     head = head.on_cpu()
     network, random = head.network, torch.Generator().manual_seed(0)
-    standardised = network.bottleneck or network.decoder
-    assert standardised is not None
+    centre, scale = _usual_features(network)
     positions = [4] if head.labels.per_position else []
 
     def features(rows: int) -> Inputs:
         noise = torch.randn(rows, *positions, network.width, generator=random)
-        noise = noise.to(standardised.scale)
-        return {"features": standardised.centre + 0.5 * standardised.scale * noise}
+        return {"features": centre + 0.5 * scale * noise.to(scale)}
 
     batches = [features(rows) for rows in (3, 1, 5)]
     if example is not None:
-        batches.append({"features": example.to(standardised.scale)})
+        batches.append({"features": example.to(scale)})
     _export(Graph(head, None, ["features"]), batches, lambda *_: [1] * len(positions), {}, path)
+
+
+def _usual_features(network: PosteriorNetwork) -> tuple[Tensor, Tensor]:
+    """Their centre and scale."""
+    if (standardised := network.bottleneck or network.decoder) is not None:
+        return standardised.centre, standardised.scale
+    assert network.evidence.bank is not None
+    centre, scales = network.evidence.bank.whitener.centre, network.evidence.bank.whitener.scales
+    return centre[0, 0], centre.new_tensor(network.width**-0.5) if scales is None else scales[0, 0]
 
 
 def export_model(adapter: Adapter, head: FitState, path: Path, items: list[Any] | None) -> None:
@@ -164,8 +177,10 @@ def _check(found: dict[str, np.ndarray], truth: dict[str, np.ndarray]) -> None:
     limits = {"log_evidence": 100 * TOLERANCE * (1 + 0.1 * np.abs(evidence)), "familiarity": 0.06}
     if "probs" in truth:
         limits["probs"] = TOLERANCE
-    else:
+    elif "value" in truth:
         limits["value"] = TOLERANCE * np.abs(truth["value"]).max()
+    if "anomaly_map" in truth:  # rounding may swap one of a patch's neighbours
+        limits["anomaly_map"] = 0.1 * truth["anomaly_map"]
     # A decision may differ only at a tie, where the familiarity differs too.
     limits["decision"] = np.where(found["familiarity"] == truth["familiarity"], 0, len(DECISIONS))
     for name, limit in limits.items():

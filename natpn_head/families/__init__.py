@@ -4,6 +4,7 @@ from natpn_head.families.base import Family, Posterior
 from natpn_head.families.bernoulli import BernoulliFamily
 from natpn_head.families.categorical import CategoricalFamily
 from natpn_head.families.negative_binomial import NegativeBinomialFamily
+from natpn_head.families.no_target import NoTargetFamily
 from natpn_head.families.normal import NormalFamily
 from natpn_head.families.poisson import PoissonFamily
 from natpn_head.families.von_mises import VonMisesFamily
@@ -19,6 +20,7 @@ _ALL: list[type[Family]] = [
     NegativeBinomialFamily,
     VonMisesFamily,
     VonMisesFisherFamily,
+    NoTargetFamily,
 ]
 FAMILIES = {family.name: family for family in _ALL}
 

@@ -25,6 +25,8 @@ DISTANCE_FLOOR, MIN_DEVIATION = 1e-3, 0.02
 RIDGE = 0.05
 # A view's share is this power of how well it parts the classes; the latent's is raised a little.
 SEPARATION_POWER, LATENT_FAVOUR = 4.0, 1.5
+# Good examples alone cannot show which view matters. `anomalies.py --only choices` tries others.
+LATENT_SHARE_OF_ANOMALIES = 0.7
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,12 @@ class Fitted:
 
 
 def fit_banks(
-    sample: Sample, folds: Folds, masks: list[Tensor], classes: Tensor | None, random: Generator
+    sample: Sample,
+    folds: Folds,
+    masks: list[Tensor],
+    classes: Tensor | None,
+    random: Generator,
+    has_targets: bool,
 ) -> tuple[list[Fitted], Tensor]:
     """One bank per mask of rows, the first of which are the folds'; and how much each view counts."""
     table, groups = sample.table, 0 * sample.strata if classes is None else classes
@@ -73,7 +80,8 @@ def fit_banks(
     if classes is not None and table.logits is None:
         separation = ((torch.cat(hidden) - logs).clamp(max=5).mean(0) / deviations).clamp(min=1e-3)
         shares = (separation / separation.max()) ** SEPARATION_POWER
-    shares[-1] *= LATENT_FAVOUR
+    odds = LATENT_SHARE_OF_ANOMALIES / (1 - LATENT_SHARE_OF_ANOMALIES)
+    shares[-1] *= LATENT_FAVOUR if has_targets else odds * max(len(shares) - 1, 1)
     shares /= shares.sum()
     scale = shares.sqrt() / logs.median(0).values.exp()
 

@@ -14,6 +14,7 @@ from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Batch, Pass, digest
 from natpn_head.encoding.targets import Targets
 from natpn_head.families import Family, families_for
+from natpn_head.fitting.patch_pool import PatchPool
 from natpn_head.fitting.row_ids import RowIds
 from natpn_head.fitting.sample import Sample, Sampler, merged
 from natpn_head.labels import Labels
@@ -62,6 +63,7 @@ def collect(
     family = job.family()
     targets = Targets(job.labels, job.source) if job.has_labels else None
     own = Sampler(family.strata, None if earlier is None else earlier.is_embedding())
+    pool = PatchPool()
     for batch in batches:
         assert batch.keys is not None
         reading = batch.reading
@@ -76,7 +78,11 @@ def collect(
         table = _table(job, batch, values, wanted)
         _check(table, earlier)
         own.add(table, batch.keys)
-    samples = [sample for sample in job.run.team.gather(own.finish()) if sample is not None]
+        if reading.patches is not None:
+            pool.add(reading.patches, table)
+    if (ours := own.finish()) is not None:
+        ours = replace(ours, patches=pool.finish())
+    samples = [sample for sample in job.run.team.gather(ours) if sample is not None]
     if not any(len(sample.table) for sample in samples):
         raise ValueError("No labelled position is left once padding and truncation are removed.")
     sample = merged(samples) if len(samples) > 1 else samples[0]
@@ -86,7 +92,7 @@ def collect(
 
 
 def _table(job: Job, batch: Batch, values: Tensor, wanted: Tensor) -> Table:
-    reading = batch.reading.map(
+    reading = replace(batch.reading, patches=None).map(
         lambda x: x.to("cpu", torch.float32 if x.is_floating_point() else None)
     )
     if reading.layers is not None:  # which halves the memory, and moves no score that matters

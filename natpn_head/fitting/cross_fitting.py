@@ -23,9 +23,9 @@ from natpn_head.evidence.scale import weighed
 from natpn_head.evidence.strays import MAX_KERNELS, KnownStrays
 from natpn_head.fitting.banks import Fitted, fit_banks
 from natpn_head.fitting.context import Context
-from natpn_head.fitting.folds import FOLDS, Folds
+from natpn_head.fitting.folds import Folds
 from natpn_head.fitting.sample import Sample
-from natpn_head.fitting.shares import shares_of
+from natpn_head.fitting.shares import ANOMALY_SHARES, shares_of
 
 # A class's typical vote counts this many rows of the overall mean, and is at least this share of it.
 PSEUDO_ROWS, LEAST_VOTE = 10, 0.5
@@ -48,22 +48,26 @@ class CrossFit:
     half_votes: Tensor | None
 
 
-def cross_fit(sample: Sample, folds: Folds, context: Context) -> CrossFit:
-    strata, rows = sample.strata, len(sample.table)
+def cross_fit(sample: Sample, folds: Folds, context: Context, has_targets: bool = True) -> CrossFit:
+    strata = sample.strata
     # Classes of one or two rows show nothing of the spread within a class.
     by_class = len(strata.unique()) > 1 and (strata.bincount()[strata] >= 3).float().mean() >= 0.5
-    if not folds.count and rows > 1:
-        # No row can be spared for thresholds, but a scale from rows seen would refuse all others.
-        folds, by_class = Folds(torch.arange(rows) % FOLDS, min(rows, FOLDS)), False
-    return _CrossFitter(sample, folds, strata if by_class else None, context).result()
+    classes = strata if by_class and folds.count else None
+    return _CrossFitter(sample, folds.or_by_row(), classes, context, has_targets).result()
 
 
 class _CrossFitter:
     """Lists here have an entry for each fold, and then one for all rows."""
 
     def __init__(
-        self, sample: Sample, folds: Folds, classes: Tensor | None, context: Context
+        self,
+        sample: Sample,
+        folds: Folds,
+        classes: Tensor | None,
+        context: Context,
+        has_targets: bool,
     ) -> None:
+        self.has_targets = has_targets
         self.sample, self.folds, self.classes, self.context = sample, folds, classes, context
         self.masks = [*folds.training()[: folds.count], torch.ones_like(folds.held)]
         self.left_out = [folds.scored_by(fold) for fold in range(max(folds.count, 1))]
@@ -73,7 +77,9 @@ class _CrossFitter:
         if self.is_calibrated:  # the halves' banks come last
             halves = [] if classes is None or folds.halves is None else list(folds.halves)
             masks = self.masks + halves
-            self.banks, self.view_shares = fit_banks(sample, folds, masks, classes, context.random)
+            self.banks, self.view_shares = fit_banks(
+                sample, folds, masks, classes, context.random, has_targets
+            )
 
     def result(self) -> CrossFit:
         sample, (votes, half_votes) = self.sample, self._votes()
@@ -84,6 +90,7 @@ class _CrossFitter:
         if self.is_calibrated:
             voting, width = 0 if votes is None else sample.classes, sample.table.latent.shape[1]
             shares = shares_of(voting, sample.is_embedding(), width)
+            shares = shares if self.has_targets else shares | ANOMALY_SHARES
             evidence, scores = weighed(evidence, scores, shares, int(sample.totals().sum()))
             if sample.strays is not None:
                 _weigh_strays(evidence, scores, sample.strays.map(Tensor.cpu))

@@ -10,6 +10,8 @@ from natpn_head.basics.precision import full_products
 from natpn_head.calibration.drift import SKETCH_WIDTH, with_signals
 from natpn_head.data.rows import Scores
 from natpn_head.fitting.context import Context, training_modes
+from natpn_head.fitting.good_examples import GoodExamples
+from natpn_head.fitting.patch_pool import with_patches_of_every_row
 from natpn_head.fitting.recipes import RECIPES
 from natpn_head.fitting.sample import Sample
 from natpn_head.fitting.shift import fit_shift
@@ -44,8 +46,10 @@ def fit_head(
 
     Products over the rows run on the context's device. All that is returned is on the CPU.
     """
-    given, (sample, tame) = sample, without_wild_rows(sample)
-    recipe = RECIPES[context.settings.recipe](sample, labels, context)
+    given = with_patches_of_every_row(sample)
+    sample, tame = without_wild_rows(given)
+    kind = RECIPES[context.settings.recipe] if labels.has_targets else GoodExamples
+    recipe = kind(sample, labels, context)
     with full_products(context.device):
         folds = recipe.folds()
         if trained is None:
@@ -66,6 +70,7 @@ def fit_head(
     if folds.count and not labels.per_position:
         scores = with_signals(scores, rows, sketching)
     unseen = slice(None if folds.count else 0)
+    given = replace(given, patches=candidate.patches)
     indices = tame[folds.scored][unseen]
     return Fit(
         labels, given, network, shift, sketching, scores.take(unseen), indices, candidate.doubt

@@ -46,6 +46,13 @@ class Folds:
             return torch.ones_like(self.held)
         return self.held if self.fair is None else self.held & self.fair
 
+    def or_by_row(self) -> "Folds":
+        """Where no row can be spared for thresholds, a scale from rows seen would refuse all others."""
+        rows = len(self.assignment)
+        if self.count or rows < 2:
+            return self
+        return Folds(torch.arange(rows) % FOLDS, min(rows, FOLDS))
+
     def scored_by(self, fold: int) -> Tensor:
         """The indices of those of them that this fold's fit scores."""
         return (self.scored & ((self.assignment == fold) | (not self.count))).nonzero()[:, 0]

@@ -11,6 +11,7 @@ from natpn_head.basics.precision import placed
 from natpn_head.calibration import Calibration, sharpened
 from natpn_head.data.rows import Reading
 from natpn_head.families import Family
+from natpn_head.families.no_target import no_target
 from natpn_head.fitting.devices import targets_on
 from natpn_head.labels import Labels
 from natpn_head.labels.base import IGNORE, VOID_PIXEL
@@ -53,6 +54,8 @@ def run_head(
     family = network.family
     estimate, log_evidence = network.forward(reading, with_votes=not moving)
     estimate = sharpened(estimate, calibration.sharpening)
+    if not known.has_targets:
+        return Output({"log_evidence": log_evidence}) if labels is None else no_target("a loss")
     counted = held_up(family, log_evidence) if moving else log_evidence
     output = {
         "logits": placed(family.logits(estimate, counted), device),

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from natpn_head.data.rows import Patches
 from natpn_head.families import Family, families_for
 from natpn_head.fitting.context import Context
 from natpn_head.fitting.folds import Folds
@@ -26,6 +27,8 @@ class Candidate:
     log_loss: float
     # See doubt.py. None where it was not measured.
     doubt: Tensor | None = None
+    # Those of the sample's that are worth remembering.
+    patches: Patches | None = None
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from natpn_head.basics.precision import CPU
 from natpn_head.data.ids import among, unpacked
-from natpn_head.data.rows import Reading, Strays, Table
+from natpn_head.data.rows import Patches, Reading, Strays, Table
 from natpn_head.density.latent_map import directions, is_embedding
 from natpn_head.density.moments import Moments
 
@@ -31,6 +31,7 @@ class Sample:
     unit: bool | None = None
     strays: Strays | None = None
     next_id: int = 0  # for a row that is given none; a number is never used twice
+    patches: Patches | None = None  # of these pictures; a fit drops those of any that are gone
 
     @property
     def strata(self) -> Tensor:
@@ -169,7 +170,12 @@ def merged(samples: list[Sample]) -> Sample:
     together = Sampler(samples[0].classes)
     for sample in samples:
         together.absorb(sample)
-    return together.finish() or samples[0]
+    patches: list[Patches] = []
+    for own in (x.patches for x in reversed(samples) if x.patches is not None):
+        is_new = ~torch.isin(own.keys, torch.cat([own.keys[:0], *(x.keys for x in patches)]))
+        patches.insert(0, own.take(is_new))
+    joined = together.finish() or samples[0]
+    return replace(joined, patches=Patches.join(patches)) if patches else joined
 
 
 def capacity(most_rows_and_bytes: tuple[int, int], table: Table, classes: int) -> int:

@@ -12,6 +12,8 @@ SHARES = {
     "narrow table, no classes": (0.51, 0.49, 0.00, 0.00, 0.00, 0.00),
     "wide table, no classes": (0.30, 0.00, 0.25, 0.00, 0.00, 0.00),
 }
+# Good examples of one kind lie around their own mean, so their directions from it are only noise.
+ANOMALY_SHARES = {"closeness": 1.0, "alarm": 0.0, "cosine": 0.0}
 MANY_FROM, NARROW_TO, WIDE_FROM = 50, 4, 48
 
 

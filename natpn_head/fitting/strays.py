@@ -22,7 +22,9 @@ def with_strays(sample: Sample, encoder: Encoder, source: Source | None, run: Pa
     parts = []
     for batch in encoder.batches(source, replace(run, statistics=False, keyed=True, team=ALONE)):
         assert batch.keys is not None
-        reading = batch.reading.map(lambda tensor: tensor.to("cpu", torch.float32))
+        reading = replace(batch.reading, patches=None).map(
+            lambda tensor: tensor.to("cpu", torch.float32)
+        )
         limits.check_same_width(reading.latent.shape[-1], sample.table.latent.shape[1])
         # Unreadable inputs are refused anyway.
         lengths = torch.stack([x.flatten(1).norm(dim=1) for x in reading.tensors().values()])

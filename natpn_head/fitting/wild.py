@@ -20,7 +20,8 @@ MAX_SHARE, MIN_ROWS = 0.05, 10
 def without_wild_rows(sample: Sample) -> tuple[Sample, Tensor]:
     """The sample to fit on, and the indices of its rows in the given one."""
     table = sample.table
-    wild = _wild(table.latent)
+    # A backbone gives no such value, and an unusual picture's patches are what the memory is for.
+    wild = _wild(table.latent) & (sample.patches is None)
     if table.targets.is_floating_point():
         wild |= _wild(table.targets.reshape(len(table), -1))
     # Rows that are most of their class are that class.

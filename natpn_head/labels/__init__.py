@@ -1,5 +1,6 @@
 """Checks users' labels, turns them into target tensors, and gives them back as they came."""
 
+from natpn_head.labels.absent import NoLabels
 from natpn_head.labels.base import Label, Labels, as_rows
 from natpn_head.labels.classes import ClassLabels, LabelSets
 from natpn_head.labels.numbers import Angles, Counts, Directions, RealTargets
@@ -12,6 +13,7 @@ __all__ = [
     "Label",
     "LabelSets",
     "Labels",
+    "NoLabels",
     "RealTargets",
     "as_rows",
 ]

@@ -78,6 +78,7 @@ class Labels(ABC):
     # What the source of the fit called class or target 0, 1, …, if it had names for them.
     names: list[str] | None = None
 
+    has_targets: ClassVar[bool] = True
     has_classes: ClassVar[bool] = False
     # Whether a row's numbers are one target together, rather than several.
     is_vector: ClassVar[bool] = False

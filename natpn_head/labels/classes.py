@@ -34,7 +34,7 @@ class ClassLabels(Labels):
         if len(self.classes) < 2:
             raise ValueError(
                 f"Classification needs at least two classes, but there is only {self.classes}. "
-                "Add rows of another class."
+                'Add rows of another class; or, if these are all good examples, use task="anomaly".'
             )
 
     def adopt(self, names: list[Label], rows: list[Any] | None) -> Self:

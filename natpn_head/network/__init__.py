@@ -1,6 +1,7 @@
 """From a reading to the posterior's update, and to the shift score."""
 
+from natpn_head.network.anomaly import AnomalyNetwork
 from natpn_head.network.posterior import NO_EVIDENCE, PosteriorNetwork
 from natpn_head.network.shift import ShiftSignal
 
-__all__ = ["NO_EVIDENCE", "PosteriorNetwork", "ShiftSignal"]
+__all__ = ["NO_EVIDENCE", "AnomalyNetwork", "PosteriorNetwork", "ShiftSignal"]

@@ -67,6 +67,9 @@ class PosteriorNetwork(Part):
     def reads_layers(self) -> bool:
         return any(bank and len(bank.centres) > 1 for bank in (self.voter, self.evidence.bank))
 
+    def reads_patches(self) -> bool:
+        return False
+
     def score(self, reading: Reading, with_votes: bool = True) -> Scores:
         return self.scores_of(*self.forward(reading, with_votes), reading)
 

@@ -10,6 +10,7 @@ from natpn_head.data.ids import unpacked
 from natpn_head.data.rows import STATISTICS, statistics_of
 from natpn_head.fitting.sample import Sample
 from natpn_head.network import ShiftSignal
+from natpn_head.prediction import Prediction
 from natpn_head.review.junk import is_like_a_stray
 from natpn_head.review.results import Explanation, Explanations, Neighbour
 from natpn_head.review.space import Space, nearest
@@ -77,6 +78,10 @@ def _reason(traffic: Traffic, row: int, signals: dict[str, float], is_like_stray
     p = traffic.prediction
     if p.decision[row] == "unfamiliar":
         what = "It is like a known stray" if is_like_stray else "It is unlike the training rows"
+        if not is_like_stray and (spot := _worst_spot(p[row])):
+            what = (
+                f"The part at x = {spot[0]}, y = {spot[1]} is unlike any in the training pictures"
+            )
         return f"{what}: {_few(signals['evidence'])} have so little evidence."
     if p.decision[row] == "shifted":
         if not (names := [name for name in signals if name in STATISTICS]):
@@ -95,6 +100,15 @@ def _reason(traffic: Traffic, row: int, signals: dict[str, float], is_like_stray
     if not p._family.strata:
         return f"It is familiar, but may or may not be {chance((probs - 0.5).abs().argmin())}."
     return f"It is familiar, but lies between {' and '.join(map(chance, probs.topk(2).indices))}."
+
+
+def _worst_spot(one: Prediction) -> tuple[int, int] | None:
+    """In the picture's own pixels; None unless its map has a spot that good pictures seldom have."""
+    cells = one._scores.patch_map
+    if cells is None or cells.max() <= 1 or one.anomaly_map is None:
+        return None
+    y, x = divmod(int(one.anomaly_map[0].argmax()), one.anomaly_map[0].shape[1])
+    return x, y
 
 
 def _few(share: float) -> str:

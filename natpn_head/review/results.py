@@ -55,7 +55,8 @@ class Neighbour:
     similarity: float
 
     def __str__(self) -> str:
-        return f"{self.id}: {format_value(self.label)} ({self.similarity:.2f})"
+        label = "" if self.label is None else f": {format_value(self.label)}"
+        return f"{self.id}{label} ({self.similarity:.2f})"
 
 
 @dataclass(frozen=True)

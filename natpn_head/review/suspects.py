@@ -10,10 +10,13 @@ from torch import Tensor
 from natpn_head.basics.notices import warn
 from natpn_head.basics.precision import float32_by_default
 from natpn_head.data.ids import unpacked
+from natpn_head.evidence.patches import worst
 from natpn_head.families import Family
 from natpn_head.fitting.context import Context, training_modes
 from natpn_head.fitting.decoder import Design, fit_decoders
 from natpn_head.fitting.folds import FOLDS, Folds, bundles_of, keep_every_class, make_folds
+from natpn_head.fitting.good_examples import held_out_distances, largest_per_row
+from natpn_head.fitting.patch_pool import Memories
 from natpn_head.fitting.sample import Sample
 from natpn_head.labels import Label, Labels
 from natpn_head.review.junk import NEIGHBOURS, STRAY_DEVIATIONS, isolation
@@ -31,6 +34,8 @@ OVERLAP_SHARE, OVERLAP_ROWS = 0.15, 4
 
 @float32_by_default()
 def audit_of(sample: Sample, labels: Labels, family: Family, context: Context) -> Audit:
+    if not labels.has_targets:
+        return _of_good_examples(sample, context)
     table = sample.table
     decoded, is_judged = _cross_fit(sample, family, context)
     outputs = decoded(table.labelled)
@@ -61,6 +66,34 @@ def audit_of(sample: Sample, labels: Labels, family: Family, context: Context) -
         label = given[row] if table.labelled[row] else None
         findings.append(Finding(ids[row], label, suggestion, problem, float(scores[row])))
     return Audit(findings, overlaps)
+
+
+def _of_good_examples(sample: Sample, context: Context) -> Audit:
+    """Without labels, a row can only be a stray: as a whole, or by its worst patches."""
+    table = sample.table
+    deviations = isolation(sample, table.latent, table.keys) * (len(table) > NEIGHBOURS)
+    if sample.patches is not None:
+        folds = make_folds(sample, False, replace(context).random).or_by_row()
+        by_patches = worst(
+            largest_per_row(
+                sample,
+                held_out_distances(
+                    sample, folds, Memories(sample.patches.vectors, context.device)
+                ).nan_to_num(),
+            )
+        )
+        middle, high = by_patches.nan_to_num(neginf=0).quantile(torch.tensor([0.5, 0.84]))
+        deviations = deviations.maximum((by_patches - middle) / (high - middle).clamp(min=0.02))
+    scores, ids = _rising(deviations, STRAY_DEVIATIONS), unpacked(table.row_ids())
+    return Audit(
+        [
+            Finding(
+                ids[row], None, None, "stray" if scores[row] > 0.5 else None, float(scores[row])
+            )
+            for row in scores.argsort(descending=True, stable=True).tolist()
+        ],
+        [],
+    )
 
 
 def _cross_fit(

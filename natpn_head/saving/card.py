@@ -28,7 +28,9 @@ def model_card(saved: schema.Saved, family: str, guarantees: dict[str, float | N
         f"---\nlibrary_name: natpn-head\n{_base_models(members or [first])}"
         "tags:\n- uncertainty\n- out-of-distribution-detection\n---",
         "# A Natural Posterior Network head",
-        "It gives a prediction for each input, and says when the input is unfamiliar.",
+        "It gives a prediction for each input, and says when the input is unfamiliar."
+        if saved.task != "anomaly"
+        else "It says when an input is unlike its good examples.",
         "\n".join(
             f"- {name}: {_as_text(fact)}" for name, fact in facts.items() if fact is not None
         ),

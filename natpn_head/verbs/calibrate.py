@@ -22,6 +22,7 @@ from natpn_head.calibration.thresholds import (
 from natpn_head.data.rows import Scores
 from natpn_head.encoding.batches import Pass
 from natpn_head.families import Family
+from natpn_head.families.no_target import no_target
 from natpn_head.fitting.decoder import smoothed_mean
 from natpn_head.verbs.scorers import Scorer
 
@@ -37,6 +38,8 @@ def calibrate(
     labelled = source.has_known_labels(labels, scorer.labels)
     if max_error is not None:
         max_error = share("max_error", max_error)
+        if not scorer.labels.has_targets:
+            no_target("max_error")
         if not scorer.labels.has_classes:
             raise ValueError("max_error counts wrong labels; for these targets use interval().")
         if not labelled:

@@ -11,6 +11,7 @@ from natpn_head.basics.notices import listed, warn
 from natpn_head.data.ids import Id, among, checked_id, packed, unpacked
 from natpn_head.density.latent_map import directions
 from natpn_head.density.moments import Moments, group_means
+from natpn_head.families.no_target import no_target
 from natpn_head.fitting.collect import group_key
 from natpn_head.fitting.sample import Sample
 from natpn_head.labels import ClassLabels, as_rows
@@ -22,6 +23,8 @@ from natpn_head.verbs.update import refit, remembered
 
 
 def relabel(scorer: OneScorer, changes: Any) -> FitState:
+    if not scorer.labels.has_targets:
+        no_target("relabel")
     pairs = _pairs(changes, "relabel", "{row_id: label}")
     if scorer.labels.per_position:
         raise ValueError(
@@ -51,6 +54,8 @@ def relabel(scorer: OneScorer, changes: Any) -> FitState:
 
 
 def rename_labels(scorer: OneScorer, changes: Any) -> FitState:
+    if not scorer.labels.has_targets:
+        no_target("rename_labels")
     known, pairs = scorer.labels, _pairs(changes, "rename_labels", "{old: new}")
     if not isinstance(known, ClassLabels):
         raise ValueError("These targets have no classes to rename. To change some, use relabel.")

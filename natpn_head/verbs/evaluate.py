@@ -13,6 +13,7 @@ from natpn_head.data.rows import Scores
 from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Pass
 from natpn_head.evaluation import Evaluation
+from natpn_head.evaluation.alarms import assess_alarms
 from natpn_head.evaluation.assess import assess
 from natpn_head.evaluation.findings import UNFAMILIAR, Findings, findings_of
 from natpn_head.labels import ClassLabels
@@ -41,6 +42,8 @@ def evaluate(scorer: Scorer, inputs: Any, labels: Any, unfamiliar: Any, run: Pas
     display = partial(_display, scorer, sources)
     findings = _findings(scorer, parts, is_known, display)
     comparison, places = scorer.compare(scores, others), is_known.nonzero()[:, 0]
+    if not scorer.labels.has_targets:
+        return assess_alarms(scorer.prediction, scores, others, comparison, display, findings)
     return assess(scorer.prediction, scores, others, comparison, display, places, findings)
 
 
@@ -48,8 +51,12 @@ def _known_rows(scorer: Scorer, source: Source, labels: Any) -> Tensor:
     """A mask of the rows whose class the head has. The others get a stand-in for their label."""
     known = scorer.labels
     rows = source.find_labels(labels, known, learns=False) if source.count() else None
+    if source.count() and not known.has_targets:
+        return torch.ones(source.count(), dtype=torch.bool)
     if not rows:
-        raise ValueError("evaluate needs at least one input, and a label for each.")
+        raise ValueError(
+            f"evaluate needs at least one input{', and a label for each' * known.has_targets}."
+        )
     is_known = [True] * len(rows)
     if isinstance(known, ClassLabels) and scorer.family.strata and not known.per_position:
         is_known = known.knows(rows)

@@ -1,5 +1,6 @@
 """`fit`, and the steps that every verb which fits has in common."""
 
+import itertools
 import sys
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,7 @@ from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Pass
 from natpn_head.encoding.encoder import Encoder
 from natpn_head.families import families_for
+from natpn_head.families.no_target import no_target
 from natpn_head.fitting.allowances import allowances_of
 from natpn_head.fitting.collect import Job, collect, group_keys
 from natpn_head.fitting.context import Context
@@ -29,6 +31,9 @@ from natpn_head.fitting.strays import with_strays
 from natpn_head.fitting.weaknesses import warn_of_weaknesses
 from natpn_head.labels import Labels
 from natpn_head.state import FitState
+
+# Of its area; less than this was cropped.
+WHOLE_PICTURE = 0.97
 
 
 def fit(
@@ -49,6 +54,8 @@ def fit(
     columns = feature_columns(inputs, labels)
     source = encoder.source(inputs, columns)
     kind = families_for(context.task)[0].labels
+    if not kind.has_targets:
+        _check_anomaly_fit(encoder, context, source, train_backbone)
     blank = kind(own_names=encoder.output_names())
     rows = labels_to_learn(source, labels, blank, encoder.keeps_classifier and not train_backbone)
     known = replace(encoder.new_labels(kind, source, rows), names=source.label_names)
@@ -74,6 +81,22 @@ def fit(
         return state_of(fitted, encoder, context, trained, columns, is_tuned=True)
 
 
+def _check_anomaly_fit(
+    encoder: Encoder, context: Context, source: Source, train_backbone: bool | int
+) -> None:
+    if train_backbone:
+        no_target("train_backbone")
+    if RECIPES[context.settings.recipe].trains_density or context.settings.budget != "calibrated":
+        no_target("the paper's recipe or budget")
+    for item, _ in itertools.islice(source, 1):
+        placement = encoder.placement_of(item, per_position=False)
+        if placement is not None and (seen := placement.share_seen()) < WHOLE_PICTURE:
+            warn(
+                f"This processor crops away {1 - seen:.0%} of a picture. A defect there cannot be "
+                "found, and the map is 0 there. Resize the whole picture, unless that is meant."
+            )
+
+
 def labels_to_learn(
     source: Source, labels: Any, known: Labels, are_optional: bool
 ) -> list[Any] | None:
@@ -81,10 +104,10 @@ def labels_to_learn(
     if not source.count():
         raise ValueError("There are no inputs to fit on.")
     limits.check_rows(source.count())
-    if rows is None and not are_optional:
+    if rows is None and known.has_targets and not are_optional:
         raise ValueError(
             "The labels are missing. Pass one for each input; only a frozen model attached "
-            "with keep_classifier=True can do without."
+            'with keep_classifier=True can do without. For good examples only, use task="anomaly".'
         )
     return rows
 
@@ -122,7 +145,7 @@ def job_of(
     groups: Any,
     run: Pass,
 ) -> Job:
-    grouped = group_keys(source, groups)
+    grouped, has_labels = group_keys(source, groups), has_labels or not labels.has_targets
     statistics = context.settings.shift_signal and not labels.per_position
     run = replace(run, keyed=True, per_position=labels.per_position, statistics=statistics)
     return Job(context.task, source, labels, has_labels, encoder.for_fitting(run, source), grouped)

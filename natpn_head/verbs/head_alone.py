@@ -20,9 +20,10 @@ def head_alone(scorer: OneScorer, encoder: Encoder) -> FitState:
         unread: dict[str, Any] = dict.fromkeys(["layers", *STATISTICS.values()])
         strays = kept.strays and replace(kept.strays, layers=None)
         memory = replace(
-            memory, kept=replace(kept, table=replace(kept.table, **unread), strays=strays)
+            memory,
+            kept=replace(kept, table=replace(kept.table, **unread), strays=strays, patches=None),
         )
-    if state.network.reads_layers():
+    if state.network.reads_layers() or state.network.reads_patches():
         scorer.check_weights()
         fitted = fit_head(memory.sample("head"), state.labels, context := scorer.context())
         return state_of(fitted, encoder, context, memory.trained, None, False, state)

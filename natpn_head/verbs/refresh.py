@@ -24,7 +24,9 @@ def refresh(scorer: OneScorer, inputs: Any, labels: Any, groups: Any, run: Pass)
     job = job_of(encoder, context, source, scorer.labels, has_labels, groups, run)
     changed = state.latents_moved(encoder)
     job = replace(job, ids=RowIds.of(source, inputs, None, memory.kept))
-    network = state.network.replace(blend=None, voter=None) if changed else state.network
+    network = state.network
+    if changed and network.blend:
+        network = network.replace(blend=None, voter=None)
     guess = torch.no_grad()(lambda reading: state.score(reading, not changed).value)
     sample = collect(job, encoder.batches(source, job.run), guess=guess)
     trained = torch.cat([memory.trained, memory.seen()]).unique() if changed else memory.trained
@@ -36,16 +38,17 @@ def refresh(scorer: OneScorer, inputs: Any, labels: Any, groups: Any, run: Pass)
     if sample.classes and not encoder.keeps_classifier and not sample.totals().all():
         absent = scorer.labels.only((sample.totals() == 0).nonzero()[:, 0].tolist()).classes
         warn(f"These rows lack the classes {listed(absent)}, whose inputs will be unfamiliar.")
-    # The same parameter objects, so that the user's optimizer goes on working.
-    network = fitted.network.replace(
-        bottleneck=state.network.bottleneck, decoder=state.network.decoder
-    )
+    network = fitted.network
+    if scorer.labels.has_targets:  # the same parameter objects, for the user's optimizer
+        network = network.replace(
+            bottleneck=state.network.bottleneck, decoder=state.network.decoder
+        )
     fitted, is_tuned = (
         replace(fitted, network=network, doubt=state.calibration.on_cpu().doubt),
         state.is_tuned or changed,
     )
     new = state_of(fitted, encoder, context, trained, state.columns, is_tuned, state)
-    if changed or memory.kept is None:
+    if changed or memory.kept is None or not scorer.labels.has_targets:
         return new
     # The old latents are still true, and `update` needs their labels.
     seen = torch.cat([memory.kept.seen, sample.seen]).unique()

@@ -14,6 +14,7 @@ from natpn_head.basics.notices import warn
 from natpn_head.calibration import Calibration, sharpened
 from natpn_head.calibration.drift import with_signals
 from natpn_head.config import HeadConfig
+from natpn_head.data.placements import Placement
 from natpn_head.data.rows import Reading, Scores
 from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Pass
@@ -132,9 +133,13 @@ class OneScorer(Scorer):
         score: Callable[[Reading], Scores] = partial(state.score, with_votes=with_votes)
         if isinstance(self.encoder, OnnxBackbone) and with_votes:
             score = self.encoder.scoring(state)
+        placements: dict[int, Placement | None] = {}
+        if per_position or state.network.reads_patches():
+            place = partial(self.encoder.placement_of, per_position=per_position)
+            source = source.observed(lambda index, item: placements.update({index: place(item)}))
         for batch in self.encoder.batches(source, run):
             reading = batch.reading
-            scores = score(reading)
+            scores = _placed(score(reading), [placements.pop(i, None) for i in batch.indices])
             if run.keyed:
                 scores = replace(with_signals(scores, reading, state.sketching), keys=batch.keys)
             if targets is not None:
@@ -158,6 +163,16 @@ class OneScorer(Scorer):
 
     def compare(self, familiar: Scores, unfamiliar: Scores | None) -> Comparison | None:
         return compare(self.state, self.context(), familiar, unfamiliar)
+
+
+def _placed(scores: Scores, placements: list[Placement | None]) -> Scores:
+    """With each picture's place on its grid. Patches of an unknown picture stand for its pixels."""
+    cells = scores.mask if scores.patch_map is None else scores.patch_map
+    if cells is None or cells.ndim != 3 or (scores.patch_map is None and None in placements):
+        return scores
+    grid = cells.shape[1:]
+    rows = [(own or Placement(grid[0], grid[1])).packed(grid) for own in placements]
+    return replace(scores, placements=torch.stack(rows))
 
 
 class JoinedScorer(Scorer):

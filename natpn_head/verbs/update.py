@@ -7,6 +7,7 @@ import torch
 
 from natpn_head.basics.notices import listed, warn
 from natpn_head.encoding.batches import Pass
+from natpn_head.families.no_target import no_target
 from natpn_head.fitting.collect import collect
 from natpn_head.fitting.fit import fit_head
 from natpn_head.fitting.row_ids import RowIds
@@ -37,6 +38,8 @@ def update(
 
 def remove_labels(scorer: OneScorer, labels: Any) -> FitState:
     known = scorer.labels
+    if not known.has_targets:
+        no_target("remove_labels")
     if not isinstance(known, ClassLabels) or scorer.encoder.keeps_classifier:
         raise ValueError(
             "Only classes that the head learnt can be removed, not real targets or those of "

@@ -97,6 +97,12 @@ CASES = {
         "GPT2", "ForSequenceClassification", TEXTS, CLASSES, "predict", keep_classifier=True
     ),
     "pictures": of_pictures(COLOURS, "predict calibrate drift explain"),
+    "anomaly": Case(
+        lambda: natpn.attach(samples.vision_model(), "anomaly"),
+        PICTURES[:30],
+        None,
+        "predict calibrate evaluate explain audit forget",
+    ),
     "masks": of_pictures(CLASSES[:, None, None].expand(-1, 32, 32), "predict"),
 }
 
@@ -106,6 +112,8 @@ def predict(model, x, y, folder):
     assert len(found.to_records()) == 9
     assert len(model.predict(x[:0])) == 0
     assert found.log_evidence.device.type == "cpu"
+    if model.task == "anomaly":
+        return found.anomaly_map
     return found.label_sets() if model.classes else (found.interval(), found.credible_interval())
 
 
@@ -184,7 +192,9 @@ def faults_of(case):
         model = fitted(case, DEVICE)
         found, truth = model.predict(case.inputs), truth_of(case)
         assert_same(found, truth, 0.02)
-        if found.probs is None:  # against their spread, which may be far less than their size
+        if (
+            found.probs is None and case.labels is not None
+        ):  # against their spread, which may be far less than their size
             assert (found.value - truth.value).abs().max() < 0.02 * truth.value.std()
     except Exception:
         yield "fit", traceback.format_exc()

@@ -8,8 +8,10 @@ from samples import task_data
 from torch import distributions
 from torch.nn.functional import normalize
 
-from natpn_head.families import FAMILIES
+from natpn_head import families
 from natpn_head.families.base import ClassFamily
+
+FAMILIES = {name: kind for name, kind in families.FAMILIES.items() if kind.labels.has_targets}
 
 
 class OnSphere:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from parts import part
 from safetensors.torch import load_file
 from samples import QUIET, TASKS, answers_of, sentences, text_model, tokenizer
 
@@ -56,6 +57,22 @@ def test_a_released_head_predicts_as_it_did_and_can_learn(fixture):
     if fixture.stem != "ensemble":
         model.update(expected["inputs"], expected["labels"], **QUIET)
         assert model.predict(expected["inputs"]).to_records() != p.to_records()
+
+
+def test_a_released_anomaly_head_gives_its_recorded_maps_and_can_learn():
+    model, pictures = (
+        natpn.load(ROOT / "format-2" / "anomaly"),
+        [part(50, (24, 16), x) for x in (None, (0.7, 0.3))],
+    )
+    p, recorded = (
+        model.predict(pictures),
+        load_file(ROOT / "format-2" / "anomaly.answers.safetensors"),
+    )
+    torch.testing.assert_close(p.log_evidence, recorded["log_evidence"], rtol=0.02, atol=0.1)
+    torch.testing.assert_close(
+        torch.stack(p.anomaly_map), recorded["anomaly_map"], rtol=0.05, atol=0
+    )
+    assert model.update(pictures, **QUIET).predict(pictures).log_evidence[1] > p.log_evidence[1]
 
 
 @pytest.mark.parametrize(("version", "fitted_again"), [(1, False), (1, True), (2, False)])

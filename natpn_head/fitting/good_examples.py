@@ -1,0 +1,85 @@
+"""The recipe of task="anomaly": the default's evidence without a decoder, and that of patches."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from natpn_head.data.rows import Patches
+from natpn_head.density.moments import tame_deviation
+from natpn_head.evidence.patches import WORST, PatchEvidence, strangeness, worst
+from natpn_head.evidence.scale import slope_and_offset
+from natpn_head.families import Family
+from natpn_head.fitting.closed_form import ClosedForm
+from natpn_head.fitting.cross_fitting import cross_fit
+from natpn_head.fitting.folds import Folds
+from natpn_head.fitting.patch_pool import Memories, condensed
+from natpn_head.fitting.recipe import Candidate
+from natpn_head.fitting.sample import Sample, ranks_within
+from natpn_head.network import PosteriorNetwork
+from natpn_head.network.anomaly import AnomalyNetwork
+
+# Of the log distance of the worst patches, and of the log evidence of the whole.
+LEAST_DEVIATIONS = (0.02, 0.5)
+# A map's 1 is the worst patch of the good picture at this quantile.
+MAP_QUANTILE = 0.95
+
+
+@dataclass(frozen=True)
+class GoodExamples(ClosedForm):
+    def candidates(self, families: list[Family], folds: Folds) -> list[Candidate]:
+        crossed = cross_fit(self._placed, folds, self.context, has_targets=False)
+        log_evidence, evidence, kept = crossed.log_evidence, None, None
+        if self.sample.patches is not None:
+            evidence, log_evidence, kept = self._with_patches(folds.or_by_row(), log_evidence)
+        width, nothing = self.sample.table.latent.shape[1], torch.zeros(len(log_evidence), 0)
+        network = AnomalyNetwork(width, families[0], crossed.evidence, evidence)
+        return [Candidate(network, nothing, log_evidence, 0.0, patches=kept)]
+
+    def around(self, trained: PosteriorNetwork, folds: Folds) -> Candidate:
+        return self.best(folds)
+
+    def _with_patches(self, folds: Folds, whole: Tensor) -> tuple[PatchEvidence, Tensor, Patches]:
+        """Also gives the scored pictures' log evidence, and the patches to remember."""
+        patches = self.sample.patches
+        assert patches is not None
+        memories = Memories(patches.vectors, self.context.device)
+        memory, members = memories.of(torch.ones(len(patches), dtype=torch.bool))
+        distances = held_out_distances(self.sample, folds, memories)
+        if (is_unseen := distances.isnan()).any():
+            distances[is_unseen] = memories.distances(memory, is_unseen)
+        largest = largest_per_row(self.sample, distances)[folds.scored]
+        both = torch.stack([worst(largest), whole], 1)
+        # Few pictures say little of how much the next will differ.
+        least = torch.tensor(LEAST_DEVIATIONS) * (1 + 10 / len(both))
+        usual = torch.stack([both.median(0).values, tame_deviation(both).maximum(least)], 1)
+        strange = strangeness(both[:, 0], whole, usual)
+        scale = torch.stack(slope_and_offset(-strange, int(self.sample.totals().sum())))
+        evidence = PatchEvidence(memory.cpu(), usual, largest[:, 0].quantile(MAP_QUANTILE), scale)
+        return evidence, scale[1] - scale[0] * strange, condensed(patches, distances, members)
+
+
+def held_out_distances(sample: Sample, folds: Folds, memories: Memories) -> Tensor:
+    """Each patch's, from a memory that was chosen without its fold; NaN where it is in none.
+
+    Leaving a picture's patches out of one memory would not do: they kept others from being chosen.
+    """
+    assert sample.patches is not None
+    keys = sample.patches.keys
+    distances = torch.full((len(keys),), torch.nan)
+    for fold in range(folds.count):
+        is_held = torch.isin(keys, sample.table.keys[folds.assignment == fold])
+        if not is_held.all():
+            distances[is_held] = memories.distances(memories.of(~is_held)[0], is_held)
+    return distances
+
+
+def largest_per_row(sample: Sample, distances: Tensor) -> Tensor:
+    """(rows, WORST): the largest of each picture's patches' distances, falling."""
+    assert sample.patches is not None
+    keys, pictures = sample.patches.keys.unique(return_inverse=True)
+    ranks = ranks_within(pictures, 1 / (2 + distances.double() / distances.mean()))
+    is_worst = ranks < WORST
+    largest = torch.zeros(len(keys), WORST)
+    largest[pictures[is_worst], ranks[is_worst]] = distances[is_worst]
+    return largest[torch.searchsorted(keys, sample.table.keys)]
