@@ -24,6 +24,7 @@ from features import MINILM
 from tables import markdown, publish
 
 import natpn_head as natpn
+from natpn_head.backends.runtime import BACKENDS
 
 CLIENTS, SCRAPE_SECONDS, PATIENCE = 32, 15, 120
 COMPARED = ("confidence", "familiarity")
@@ -81,9 +82,9 @@ async def under_load(port: int, server: psutil.Process, texts: list[str], second
     return load
 
 
-def served(head: str, backend: str | None, texts: list[str], seconds: int) -> Load:
+def served(head: str, backend: str, texts: list[str], seconds: int) -> Load:
     command = [sys.executable, "-c", "from natpn_head.cli import main; main()", "serve", head]
-    command += ["--port", "0", *(["--backend", backend] if backend else [])]
+    command += ["--port", "0", "--backend", backend]
     environment = {name: x for name, x in os.environ.items() if name != "NATPN_SERVE_TOKEN"}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as server:
         try:
@@ -105,13 +106,15 @@ def offline(model: Any, texts: list[str]) -> tuple[list[dict[str, Any]], float]:
     return records, len(texts) / (time.perf_counter() - start)
 
 
-def measure(data: Path, backend: str | None, seconds: int, rows: int | None) -> list[list[str]]:
+def measure(data: Path, backend: str, seconds: int, rows: int | None) -> list[list[str]]:
     table = read_corpus(data, "banking77").sample(frac=1, random_state=0)
     train, test = (table[table["split"] == split][:rows] for split in ("train", "test"))
     texts = list(test["text"])
     with tempfile.TemporaryDirectory() as head:
-        natpn.attach(MINILM).fit(train["text"], train["label"]).save_pretrained(head)
-        model = natpn.load(head, backend=backend)
+        natpn.attach(MINILM, backend=backend).fit(train["text"], train["label"]).save_pretrained(
+            head
+        )
+        model = natpn.load(head)
         offline(model, texts[:64])
         expected, before = offline(model, texts)
         load = served(head, backend, texts, seconds)
@@ -125,7 +128,7 @@ def measure(data: Path, backend: str | None, seconds: int, rows: int | None) -> 
     median, tail = np.percentile([1000 * latency for *_, latency in load.answers], [50, 99])
     memory = [load.memory[(len(load.memory) - 1) * part // 4] / 2**20 for part in (1, 2, 3, 4)]
     return [
-        ["Back end", backend or "torch"],
+        ["Back end", backend],
         ["Offline `predict`, texts a second", f"{offline_rate:.0f}"],
         ["Served, texts a second", f"{rate:.0f} ({rate / offline_rate:.0%} of offline)"],
         ["Latency, median and 99th percentile", f"{median:.0f} ms, {tail:.0f} ms"],
@@ -139,11 +142,12 @@ def measure(data: Path, backend: str | None, seconds: int, rows: int | None) -> 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of data sets; see docs/benchmarks.md")
-    parser.add_argument("--backend", choices=["torch", "onnx", "onnx-int8"])
+    parser.add_argument("--backend", nargs="+", choices=BACKENDS, default=["torch", "onnx-int8"])
     parser.add_argument("--seconds", type=int, default=60)
     parser.add_argument("--rows", type=int, help="the most rows of each split, for a trial")
     parser.add_argument("--write", action="store_true", help="replace the table in the docs")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    found = measure(options.data, options.backend, options.seconds, options.rows)
-    publish("serving", markdown(found[0], found[1:]), options.write)
+    each = [measure(options.data, name, options.seconds, options.rows) for name in options.backend]
+    lines = [[line[0][0], *(figure for _, figure in line)] for line in zip(*each, strict=True)]
+    publish("serving", markdown(lines[0], lines[1:]), options.write)

@@ -8,6 +8,7 @@ import typer
 from torch import nn
 
 import natpn_head as natpn
+import natpn_head.ray
 from natpn_head.calibration.drift import Drift, Estimate
 from natpn_head.cli.app import app
 from natpn_head.ensembles import Ensemble
@@ -53,6 +54,8 @@ def public_things():
         if inspect.isclass(thing):
             for name in EXTENSION_POINTS.get(thing.__name__, members_of(thing)):
                 yield f"{thing.__name__}.{name}", getattr(thing, name, None)
+    for name in natpn_head.ray.__all__:
+        yield f"ray.{name}", getattr(natpn_head.ray, name)
 
 
 def public_api():

@@ -96,12 +96,13 @@ class Runtime:
 
     def score(self, state: FitState, reading: Reading) -> Scores:
         """As `state.score`, which must not be stale, in one call in place of a hundred."""
-        inputs = reading.tensors()
+        unread = STATISTICS.values() if state.shift is None else ()
+        inputs = {name: x for name, x in reading.tensors().items() if name not in unread}
         key = (state.network, state.shift, state.watches[0].last_glance, *inputs)
         if (head := self._head)[0] != key:
             with exporting:
                 if self._head[0] != key:
-                    self._head = (key, _head_session(state, reading))
+                    self._head = (key, _head_session(state, Reading.of(inputs)))
                 head = self._head
         return state.score(reading) if head[1] is None else Scores.of(head[1](inputs))
 

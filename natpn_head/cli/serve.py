@@ -23,9 +23,8 @@ def serve(
         str | None, typer.Option(help=f"A bearer token that requests must carry. [env: {TOKEN}]")
     ] = None,
     batch_size: Annotated[
-        int | None,
-        typer.Option(min=1, help="Inputs per pass of the backbone. [default: 8 on a CPU, else 32]"),
-    ] = None,
+        int, typer.Option(min=1, help="The most inputs in one pass of the backbone.")
+    ] = Options.batch_size,
     max_body: Annotated[
         int, typer.Option(min=1, metavar="MB", help="The largest request.")
     ] = Options.max_body // MEGABYTE,

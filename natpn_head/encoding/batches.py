@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from natpn_head.encoding.processes import ALONE, Team
 
 T = TypeVar("T")
 MOST_THREADS = 8
+# A CPU pays in full for each padded token, and for another pass about as much as for this many.
+CPU_PADDING = 48
 
 
 @dataclass(frozen=True)
@@ -121,7 +124,9 @@ def encoded_batches(adapter: Adapter, source: Source, run: Pass) -> Iterator[Pen
     is_short = source.size is not None and source.size <= length
     for window in windows() if is_short else _ahead(windows()):
         adapter.prepare(max(window.rows[:8], key=lambda row: row.size), run.per_position)
-        yield from map(window.take, similar_rows(adapter, window.rows, run.batch_size))
+        is_on_cpu = len(window.rows) > 1 and adapter.placement()[0].type == "cpu"
+        padding = CPU_PADDING if is_on_cpu else math.inf
+        yield from map(window.take, similar_rows(adapter, window.rows, run.batch_size, padding))
 
 
 def encode_rows(
@@ -159,12 +164,24 @@ def _encode_on_threads(
         return list(pool.map(encode, items, indices))
 
 
-def similar_rows(adapter: Adapter, rows: Sequence[Encoded], most: int) -> list[list[int]]:
-    """Indices in batches of rows that can be joined, with little padding."""
+def similar_rows(
+    adapter: Adapter, rows: Sequence[Encoded], most: int, most_padding: float = math.inf
+) -> list[list[int]]:
+    """Indices in batches of at `most` rows that can be joined, with few padded positions."""
+    lengths = [row.size / len(row.tensors) for row in rows]
     kinds: dict[str, list[int]] = {}
-    for index in sorted(range(len(rows)), key=lambda index: rows[index].size):
+    for index in sorted(range(len(rows)), key=lengths.__getitem__):
         kinds.setdefault(repr(adapter.batch_key(rows[index])), []).append(index)
-    return [kind[i : i + most] for kind in kinds.values() for i in range(0, len(kind), most)]
+    batches: list[list[int]] = []
+    for kind in kinds.values():
+        count, real = most, 0.0
+        for index in kind:
+            if count == most or count * lengths[index] - real > most_padding:
+                batches.append([])
+                count, real = 0, 0.0
+            batches[-1].append(index)
+            count, real = count + 1, real + lengths[index]
+    return batches
 
 
 def _ahead(items: Iterator[T]) -> Iterator[T]:

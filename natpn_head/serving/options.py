@@ -10,7 +10,7 @@ class Options:
     """`max_body` is in bytes; `max_queue` and `drift_window` count inputs."""
 
     token: str | None = field(default=None, repr=False)
-    batch_size: int | None = None
+    batch_size: int = 32
     max_body: int = 16 * MEGABYTE
     max_queue: int = 1024
     drift_window: int = 500

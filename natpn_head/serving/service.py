@@ -20,8 +20,6 @@ from natpn_head.serving.recent import RecentTraffic
 
 # The queue holds at most the bytes of this many requests of the largest size.
 QUEUED_BODIES = 16
-# A round has few texts to sort by length, and a CPU pays in full for each padded token.
-CPU_BATCH_SIZE, DEVICE_BATCH_SIZE = 8, 32
 
 log = logging.getLogger("uvicorn.error")
 
@@ -31,10 +29,8 @@ class Service:
         self.model, self.options, self.kind = model, options, kind_of(model)
         scorer = model._scorer()
         self._encoder, self._can_explain = scorer.members[0].encoder, not scorer.labels.per_position
-        usual = CPU_BATCH_SIZE if self._encoder.device.type == "cpu" else DEVICE_BATCH_SIZE
-        self._batch_size = options.batch_size or usual
         self.batcher = Batcher(self._answer, options.max_queue, QUEUED_BODIES * options.max_body)
-        drift = partial(model.drift, batch_size=self._batch_size, progress=False)
+        drift = partial(model.drift, batch_size=options.batch_size, progress=False)
         self.recent = RecentTraffic(drift, options.drift_window)
         self.metrics = Metrics(lambda: self.batcher.inputs, self.recent)
         self.guarantees = model.guarantees
@@ -109,4 +105,4 @@ class Service:
 
     def _answer(self, questions: list[Question]) -> list[Answer | Exception]:
         self.metrics.batches.observe(sum(len(question.inputs) for question in questions))
-        return answer_each(self.model, self._batch_size, questions)
+        return answer_each(self.model, self.options.batch_size, questions)

@@ -7,6 +7,7 @@ from samples import (
     QUIET,
     accuracy,
     assert_same,
+    count_calls,
     needs_recent_exporter,
     sentences,
     text_model,
@@ -137,3 +138,11 @@ def test_a_graph_carries_the_limit_and_the_prompt(tmp_path):
     assert (len(served.encode(LONG).ids), recipe["prompt"]) == (20, "sun ")
     with pytest.raises(ValueError, match="cannot be exported"):
         attach(long_texts="chunk").fit(TEXTS, LABELS, **QUIET).export_onnx(tmp_path / "b.onnx")
+
+
+def test_a_long_text_does_not_pad_the_short_ones_on_a_cpu():
+    model = natpn.attach(text_model(), processor=tokenizer())
+    model.embed(["tea"])
+    calls = count_calls(model.backbone)
+    model.embed(["tea"] * 10 + ["moon " * 30] + ["tea cake"] * 10)
+    assert calls == [20, 1]

@@ -72,12 +72,14 @@ def test_onnx_answers_as_torch_does_without_running_it(saved):
     with ThreadPoolExecutor(4) as pool:
         for p in pool.map(first_call, range(4)):
             assert_same(p, exact.predict(STRANGE))
-    calls = count_calls(fast.backbone), count_calls(fast._head.network.family)
+    calls = count_calls(fast.backbone)
     assert fast.predict(STRANGE).decision == exact.predict(STRANGE).decision
-    assert calls == ([], [])
-    assert fast._runtime._head[1] is not None
+    assert calls == []
+    session = fast._runtime._head[1]
     assert fast.guarantees == exact.guarantees == {"false_alarm": 0.05, "max_error": None}
     assert fast.drift(STRANGE).drifted == exact.drift(STRANGE).drifted
+    assert session is not None
+    assert fast._runtime._head[1] is session
 
     for model in (fast, exact):
         with pytest.warns(UserWarning, match="voids"):
