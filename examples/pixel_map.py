@@ -46,7 +46,7 @@ backbone = timm.create_model(
 model = natpn.attach(backbone).fit(
     images, [np.where(mask == left_out, IGNORED, mask) for mask in masks]
 )
-p = model.predict(image)
+p = model.predict(image).at_picture_size()
 
 figure = Figure((11, 3.2), layout="constrained")
 panels = {
@@ -55,7 +55,7 @@ panels = {
     "Unfamiliar (bright)": -p.familiarity[0].log(),
 }
 for axes, (title, picture) in zip(figure.subplots(1, 3), panels.items(), strict=True):
-    axes.imshow(picture, extent=(0, image.shape[1], image.shape[0], 0))
+    axes.imshow(picture)
     axes.set(title=title, xticks=[], yticks=[])
 figure.savefig("pixel_map.png", dpi=90)
 print("The map is in pixel_map.png.")

@@ -35,12 +35,15 @@ def tokens(text: str) -> dict[str, np.ndarray]:
 
 
 def pixels(path: str) -> dict[str, np.ndarray]:
-    """timm's preprocessing: resize the short side, crop the centre, normalise."""
+    """timm's preprocessing: resize the short side (or squash both), crop the centre, normalise."""
     from PIL import Image, ImageOps
 
     settings, image = recipe["images"], ImageOps.exif_transpose(Image.open(path)).convert("RGB")
     size = settings["input_size"][-1]
-    sides = [int(side * int(size / settings["crop_pct"]) / min(image.size)) for side in image.size]
+    scaled = int(size / settings["crop_pct"])
+    sides = [int(side * scaled / min(image.size)) for side in image.size]
+    if settings.get("crop_mode") == "squash":
+        sides = [scaled, scaled]
     resized = np.asarray(image.resize(sides, Image.Resampling[settings["interpolation"].upper()]))
     left, top = (round((side - size) / 2) for side in sides)
     crop = (resized[top : top + size, left : left + size] / 255 - settings["mean"]) / settings[
@@ -52,16 +55,16 @@ def pixels(path: str) -> dict[str, np.ndarray]:
 for item in items:
     inputs = tokens(item) if "tokenizer" in recipe else pixels(item)
     feed = {argument.name: inputs[argument.name] for argument in session.get_inputs()}
-    value, familiarity, decision = (
-        x[0] for x in session.run(["value", "familiarity", "decision"], feed)
-    )
+    names = [output.name for output in session.get_outputs()]
+    row = {name: batch[0] for name, batch in zip(names, session.run(names, feed), strict=True)}
+    value = row.get("value")  # a head for anomalies has none
     if classes := stored["classes"]:
         value = (
             [classes[index] for index in np.flatnonzero(value)] if value.ndim else classes[value]
         )
     result = {
         "value": value,
-        "familiarity": float(familiarity),
-        "decision": stored["decisions"][decision],
+        "familiarity": float(row["familiarity"]),
+        "decision": stored["decisions"][row["decision"]],
     }
     print(json.dumps(result, default=lambda array: array.tolist()))

@@ -50,7 +50,8 @@ def test_counts(run):
 
 def test_pixel_map(run):
     familiarity = run("pixel_map")["p"].familiarity[0]
-    assert familiarity[8:11, 6:9].max() < 0.05 < familiarity[:3].median()
+    assert familiarity.shape == (224, 224)
+    assert familiarity[136:168, 104:136].max() < 0.05 < familiarity[:48].median()
 
 
 def test_find_defects(run):
