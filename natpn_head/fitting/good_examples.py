@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from natpn_head.data.rows import Patches
+from natpn_head.density.latent_map import directions
 from natpn_head.density.moments import tame_deviation
 from natpn_head.evidence.patches import WORST, PatchEvidence, strangeness, worst
 from natpn_head.evidence.scale import slope_and_offset
@@ -13,9 +15,9 @@ from natpn_head.families import Family
 from natpn_head.fitting.closed_form import ClosedForm
 from natpn_head.fitting.cross_fitting import cross_fit
 from natpn_head.fitting.folds import Folds
-from natpn_head.fitting.patch_pool import Memories, condensed
+from natpn_head.fitting.patch_pool import Memories, condensed, ranks_from_farthest
 from natpn_head.fitting.recipe import Candidate
-from natpn_head.fitting.sample import Sample, ranks_within
+from natpn_head.fitting.sample import Sample
 from natpn_head.network import PosteriorNetwork
 from natpn_head.network.anomaly import AnomalyNetwork
 
@@ -23,6 +25,10 @@ from natpn_head.network.anomaly import AnomalyNetwork
 LEAST_DEVIATIONS = (0.02, 0.5)
 # A map's 1 is the worst patch of the good picture at this quantile.
 MAP_QUANTILE = 0.95
+# Where good pictures are alike, the whole must not drown a small defect. Where they are as varied
+# as photographs of a kind, each has patches of its own, and only the whole knows another kind.
+# `anomalies.py --only choices` tries each onset alone.
+VARIETIES, ONSETS = (0.1, 0.2), (1.5, -0.5)
 
 
 @dataclass(frozen=True)
@@ -53,10 +59,25 @@ class GoodExamples(ClosedForm):
         # Few pictures say little of how much the next will differ.
         least = torch.tensor(LEAST_DEVIATIONS) * (1 + 10 / len(both))
         usual = torch.stack([both.median(0).values, tame_deviation(both).maximum(least)], 1)
-        strange = strangeness(both[:, 0], whole, usual)
+        onset = float(np.interp(self._variety(distances, memories), VARIETIES, ONSETS))
+        strange = strangeness(both[:, 0], whole, usual, onset)
         scale = torch.stack(slope_and_offset(-strange, int(self.sample.totals().sum())))
-        evidence = PatchEvidence(memory.cpu(), usual, largest[:, 0].quantile(MAP_QUANTILE), scale)
+        map_unit = largest[:, 0].quantile(MAP_QUANTILE)
+        evidence = PatchEvidence(memory.cpu(), usual, map_unit, scale, onset)
         return evidence, scale[1] - scale[0] * strange, condensed(patches, distances, members)
+
+    def _variety(self, distances: Tensor, memories: Memories) -> float:
+        """The variance of the latents' directions, times the share of a patch that is new."""
+        spread = directions(self.sample.table.latent).var(0, correction=0).sum()
+        return float(spread * distances.median().square() / (memories.variance + 1e-20))
+
+
+def worst_of_each(sample: Sample, folds: Folds, device: torch.device) -> Tensor:
+    """Each row's `worst`, as if it were new. A row that is in no fold gets the median."""
+    assert sample.patches is not None
+    distances = held_out_distances(sample, folds, Memories(sample.patches.vectors, device))
+    found = worst(largest_per_row(sample, distances))
+    return torch.where(found.isnan(), found.nanmedian(), found).nan_to_num()
 
 
 def held_out_distances(sample: Sample, folds: Folds, memories: Memories) -> Tensor:
@@ -78,7 +99,7 @@ def largest_per_row(sample: Sample, distances: Tensor) -> Tensor:
     """(rows, WORST): the largest of each picture's patches' distances, falling."""
     assert sample.patches is not None
     keys, pictures = sample.patches.keys.unique(return_inverse=True)
-    ranks = ranks_within(pictures, 1 / (2 + distances.double() / distances.mean()))
+    ranks = ranks_from_farthest(pictures, distances)
     is_worst = ranks < WORST
     largest = torch.zeros(len(keys), WORST)
     largest[pictures[is_worst], ranks[is_worst]] = distances[is_worst]

@@ -32,7 +32,7 @@ class Memories:
     def __init__(self, vectors: Tensor, device: torch.device) -> None:
         self._vectors, self._device = vectors, device
         some = vectors[at_most(len(vectors), MAX_AXES_ROWS)].to(device, torch.float32)
-        self._centre = some.mean(0)
+        self._centre, self.variance = some.mean(0), float(some.var(0, correction=0).sum())
         axes = principal_axes((some - self._centre).T @ (some - self._centre))[1].to(some)
         self._axes = axes.flip(1)[:, :SEARCHED_AXES].contiguous()
         self._sketches = torch.cat(
@@ -66,10 +66,15 @@ def condensed(patches: Patches, distances: Tensor, members: Tensor) -> Patches:
         return patches
     pictures = patches.keys.unique(return_inverse=True)[1]
     quota = max((room - len(members)) // (int(pictures.max()) + 1), PATCHES_PER_PICTURE // 2)
-    is_far = ranks_within(pictures, 1 / (2 + distances.double() / distances.mean())) < quota // 2
+    is_far = ranks_from_farthest(pictures, distances) < quota // 2
     chances = torch.rand(len(patches), generator=Generator().manual_seed(0), dtype=torch.float64)
     kept = ranks_within(pictures, chances * ~is_far) < quota
     return patches.take(kept.index_fill(0, members, True))
+
+
+def ranks_from_farthest(pictures: Tensor, distances: Tensor) -> Tensor:
+    """Each patch's place among its picture's, which are numbered from 0."""
+    return ranks_within(pictures, 1 / (2 + (distances.double() / distances.nanmean()).nan_to_num()))
 
 
 def most_pictures(width: int) -> int:

@@ -10,13 +10,11 @@ from torch import Tensor
 from natpn_head.basics.notices import warn
 from natpn_head.basics.precision import float32_by_default
 from natpn_head.data.ids import unpacked
-from natpn_head.evidence.patches import worst
 from natpn_head.families import Family
 from natpn_head.fitting.context import Context, training_modes
 from natpn_head.fitting.decoder import Design, fit_decoders
 from natpn_head.fitting.folds import FOLDS, Folds, bundles_of, keep_every_class, make_folds
-from natpn_head.fitting.good_examples import held_out_distances, largest_per_row
-from natpn_head.fitting.patch_pool import Memories
+from natpn_head.fitting.good_examples import worst_of_each
 from natpn_head.fitting.sample import Sample
 from natpn_head.labels import Label, Labels
 from natpn_head.review.junk import NEIGHBOURS, STRAY_DEVIATIONS, isolation
@@ -74,26 +72,15 @@ def _of_good_examples(sample: Sample, context: Context) -> Audit:
     deviations = isolation(sample, table.latent, table.keys) * (len(table) > NEIGHBOURS)
     if sample.patches is not None:
         folds = make_folds(sample, False, replace(context).random).or_by_row()
-        by_patches = worst(
-            largest_per_row(
-                sample,
-                held_out_distances(
-                    sample, folds, Memories(sample.patches.vectors, context.device)
-                ).nan_to_num(),
-            )
-        )
-        middle, high = by_patches.nan_to_num(neginf=0).quantile(torch.tensor([0.5, 0.84]))
-        deviations = deviations.maximum((by_patches - middle) / (high - middle).clamp(min=0.02))
-    scores, ids = _rising(deviations, STRAY_DEVIATIONS), unpacked(table.row_ids())
-    return Audit(
-        [
-            Finding(
-                ids[row], None, None, "stray" if scores[row] > 0.5 else None, float(scores[row])
-            )
-            for row in scores.argsort(descending=True, stable=True).tolist()
-        ],
-        [],
-    )
+        worst = worst_of_each(sample, folds, context.device)
+        middle, high = worst.quantile(torch.tensor([0.5, 0.84]))
+        deviations = deviations.maximum((worst - middle) / (high - middle).clamp(min=0.02))
+    scores, ids = _rising(deviations, STRAY_DEVIATIONS).tolist(), unpacked(table.row_ids())
+    findings = [
+        Finding(row_id, None, None, "stray" if score > 0.5 else None, score)
+        for row_id, score in zip(ids, scores, strict=True)
+    ]
+    return Audit(sorted(findings, key=lambda finding: -finding.score), [])
 
 
 def _cross_fit(

@@ -198,3 +198,26 @@ def test_the_command_line_on_one_column(tmp_path, monkeypatch, capsys):
     pd.read_csv("sheet.csv").assign(label="Good").to_csv("sheet.csv", index=False)
     assert not run("update", "head", "sheet.csv")
     assert share(natpn.load("head").predict(sentences(40, ("space",), 1)[0]), "accept") > 0.7
+
+
+def test_the_whole_picture_leads_where_good_pictures_are_varied(original):
+    def onset(spread):
+        """Of a head whose latents and patches both scatter so much around one pattern."""
+
+        class Given(natpn.Adapter):
+            accepts = classmethod(lambda cls, backbone: False)
+
+            def encode(self, items, per_position):
+                return [natpn.Encoded({"input": item}) for item in items]
+
+            def read(self, batch, per_position, statistics):
+                return natpn.Reading(
+                    latent=batch["input"][:, 0], patches=batch["input"].view(-1, 4, 4, 128)
+                )
+
+        rows = torch.randn(16, 128) + spread * torch.randn(30, 16, 128)
+        model = natpn.NatPNModel(Given(torch.nn.Identity(), task="anomaly"), "anomaly", None)
+        assert model.fit(rows, **QUIET).predict(rows[:1]).anomaly_map[0].shape == (4, 4)
+        return model._head.network.patches.onset
+
+    assert onset(2.0) < 0 < onset(0.2) == original._head.network.patches.onset
