@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from natpn_head.adapter import Adapter
 from natpn_head.backends import CANNOT_TRAIN, OnnxBackbone, Runtime
+from natpn_head.basics.notices import warn
 from natpn_head.config import HeadConfig
 from natpn_head.encoding.batches import Pass
 from natpn_head.encoding.encoder import Backbone
@@ -214,6 +215,11 @@ class NatPNModel(Learner):
         from natpn_head.export.onnx import export_model
 
         (scorer := self._scorer()).check_weights()
+        if scorer.calibration.precision not in (None, "float32"):
+            warn(
+                "The graph runs in float32, but the thresholds were set in "
+                f"{scorer.calibration.precision}. For guarantees, calibrate in float32 first."
+            )
         items = None if example is None else [item for item, _ in scorer.source(example)]
         export_model(self._adapter, scorer.state, Path(path), items)
 

@@ -32,7 +32,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         max_length: int | None = None,
         long_texts: str = "truncate",
         batch_size: int = 32,
+        backend: str = "torch",
     ) -> None:
+        self.backend = backend
         self.backbone, self.config, self.batch_size = backbone, config, batch_size
         self.processor, self.layer, self.pooling = processor, layer, pooling
         self.prompt, self.max_length, self.long_texts = prompt, max_length, long_texts
@@ -65,12 +67,12 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return _dense(X), y
 
     def _fit(self, task: str, X: Any, y: Any, groups: Any) -> None:
-        names = ("processor", "layer", "pooling", "prompt", "max_length", "long_texts")
+        names = ("processor", "layer", "pooling", "prompt", "max_length", "long_texts", "backend")
         options = {name: getattr(self, name) for name in names}
         model: Any
         if self.backbone is not None:
             model = attach(self.backbone, task, config=self.config, **options)
-        elif given := [name for name, x in options.items() if x not in (None, "truncate")]:
+        elif given := [name for name, x in options.items() if x not in (None, "truncate", "torch")]:
             raise ValueError(f"{given[0]}= is for a backbone; pass backbone=, or leave it out.")
         else:
             # In float32 a row's answer would depend, in its last digits, on its place in the batch.
@@ -88,8 +90,9 @@ class NatPNClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     """A classifier that also tells unfamiliar inputs.
 
     Without `backbone` it takes a matrix of features. With one it takes texts, pictures or sounds,
-    and `processor`, `layer`, `pooling`, `prompt`, `max_length` and `long_texts` are those of
-    `attach`. `config` is a `HeadConfig`. Once fitted, `model_` is the head or the model.
+    and `processor`, `layer`, `pooling`, `prompt`, `max_length`, `long_texts` and `backend` are
+    those of `attach`. `config` is a `HeadConfig`.
+    Once fitted, `model_` is the head or the model.
 
     >>> from natpn_head.sklearn import NatPNClassifier
     >>> from sklearn.datasets import load_iris

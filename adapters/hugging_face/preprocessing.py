@@ -176,7 +176,9 @@ class Preprocessor:
             )
         if "input_ids" not in tensors:
             return Encoded(tensors)
-        return (encoder or self._text_encoder()).ids(tensors)
+        row = (encoder or self._text_encoder()).ids(tensors)
+        texts.check_ids(row.tensors["input_ids"], self._adapter.core)
+        return row
 
     def _encode_media(self, item: Any, modality: str, per_position: bool) -> Encoded:
         item = kinds.column_of(item, COLUMNS.get(modality, ()))

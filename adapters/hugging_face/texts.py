@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from natpn_adapters.hugging_face import windows
 from natpn_adapters.items import column_of
@@ -42,6 +42,19 @@ def positions_of(model: Any) -> int:
     if getattr(table, "padding_idx", None) is not None:  # RoBERTa counts from past its padding
         positions -= table.padding_idx + 1  # type: ignore[union-attr]
     return min(positions, NO_LIMIT) if positions > 0 else NO_LIMIT
+
+
+def check_ids(ids: Tensor, model: Any) -> None:
+    """Ready ids must be in the model's table, if it has a plain one."""
+    try:
+        table = model.get_input_embeddings()
+    except NotImplementedError:
+        return
+    if type(table) is nn.Embedding and len(wrong := ids[(ids < 0) | (ids >= len(table.weight))]):
+        raise ValueError(
+            f"The token id {int(wrong[0])} is not among this model's {len(table.weight):,}. Use the "
+            "model's own tokenizer."
+        )
 
 
 def words_of(item: Any) -> list[str] | None:
@@ -82,6 +95,11 @@ class TextEncoder:
         real = tensors.get("attention_mask", torch.ones_like(ids)) != 0
         if not real.any():
             raise ValueError("This input has no tokens: its attention mask is all zeros.")
+        if "attention_mask" not in tensors and self._looks_padded(ids):
+            warn(
+                "These token ids look padded, and their padding is read as text. Pass a dict with "
+                '"input_ids" and "attention_mask".'
+            )
         kept, count = real, int(real.sum())
         if count > self.limit:
             start, stop = self._body(ids[real].tolist())
@@ -94,6 +112,12 @@ class TextEncoder:
         positions = torch.where(kept, kept.cumsum(0) - 1, -1)
         row = Encoded(stripped, positions, bool((real != kept).any()))
         return windows.split(row, start, stop, self.limit) if kept.sum() > self.limit else row
+
+    def _looks_padded(self, ids: Tensor) -> bool:
+        pad, *others = (
+            getattr(self.tokenizer, f"{x}_token_id", None) for x in ("pad", "bos", "eos")
+        )
+        return pad not in (None, *others) and pad in (int(ids[0]), int(ids[-1]))
 
     def words(self, items: Sequence[Any]) -> list[Encoded]:
         """Each word is represented by its first token."""

@@ -6,9 +6,9 @@ from functools import partial
 
 import torch
 
+from natpn_head.backends.harm import MEASURED_ROWS
 from natpn_head.backends.runtime import Runtime
 from natpn_head.backends.sessions import exporting
-from natpn_head.basics.notices import warn
 from natpn_head.data.rows import Reading, Scores
 from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Batch, Pass, Pending
@@ -22,9 +22,6 @@ CANNOT_TRAIN = (
     'Only backend="torch" can train the backbone. Train and save with it, then choose another '
     "with load(path, backend=...)."
 )
-# How far int8 may move latents, as a share of their spread, before the user is told.
-HARMFUL_FROM = 0.25
-FEWEST_MEASURED, MOST_MEASURED = 8, 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,23 +61,10 @@ class OnnxBackbone(Backbone):
     def _read(self, run: Pass, pending: Pending) -> Reading:
         runtime = self.runtime
         reading = runtime.read(self.adapter, pending.rows, run.per_position, run.statistics)
-        is_due = runtime.is_int8 and not runtime.has_measured_harm
-        if is_due and pending.keys is not None and len(pending.keys.unique()) >= FEWEST_MEASURED:
-            runtime.has_measured_harm = True
-            self._warn_of_harm(run, pending.take(list(range(len(reading)))[-MOST_MEASURED:]))
+        # Only in the verbs that study rows, so that `predict` never pays for it.
+        if run.keyed and runtime.is_int8 and not runtime.harm.is_known:
+            some = list(range(len(reading)))[-MEASURED_ROWS:]
+            with exporting, in_eval_mode(self.adapter.backbone), torch.no_grad():
+                exact = read_pending(self.adapter, pending.take(some), run, autocast=False)
+                runtime.harm.add(reading.take(some), exact)
         return reading
-
-    @torch.no_grad()
-    def _warn_of_harm(self, run: Pass, pending: Pending) -> None:
-        ours = self.runtime.read(self.adapter, pending.rows, run.per_position, run.statistics)
-        with exporting, in_eval_mode(self.adapter.backbone):
-            truth = read_pending(self.adapter, pending, run, autocast=False)
-        found, exact = (
-            x.latent if truth.mask is None else x.latent[truth.mask] for x in (ours, truth)
-        )
-        harm = float((found - exact).norm() / (exact - exact.mean(0)).norm())
-        if harm > HARMFUL_FROM:
-            warn(
-                f"int8 moves the latents of {len(truth)} of these rows by {harm:.0%} of their "
-                'spread, which may cost accuracy. Compare with backend="onnx" in evaluate.'
-            )

@@ -1,5 +1,6 @@
 """A backbone's graph: exported once, kept on disk, and checked against PyTorch before each use."""
 
+import copy
 import os
 import sys
 from contextlib import suppress
@@ -10,7 +11,7 @@ import torch
 
 from natpn_head.adapter import Adapter, Encoded
 from natpn_head.backends.probes import LONG_TEXT, probes_for
-from natpn_head.backends.sessions import OPSETS, Session, Tensors, agree, exported
+from natpn_head.backends.sessions import OPSETS, ExportError, Session, Tensors, agree, exported
 from natpn_head.basics.files import write_atomically
 from natpn_head.basics.notices import warn
 from natpn_head.encoding.batches import similar_rows
@@ -33,7 +34,7 @@ def form_of(adapter: Adapter, batch: Tensors) -> tuple[object, ...]:
         for dimension in (0, *adapter.free_dimensions(name, tensor)):
             shape[dimension] = -1
         form.append((name, tensor.dtype, *shape))
-    return tuple(form)
+    return tuple(sorted(form))
 
 
 @torch.no_grad()
@@ -48,7 +49,13 @@ def graph_of(adapter: Adapter, rows: list[Encoded], per_position: bool, int8: bo
 
     def like_the_rows(made_up: list[Any]) -> list[Encoded]:
         with suppress(Exception):  # a user's own preprocessing may refuse them in any way
-            encoded = adapter.encode(made_up, per_position) if made_up else []
+            # In a copy, since an adapter may note in its plan what inputs it has met.
+            stand_in = copy.copy(adapter)
+            stand_in.plan = copy.deepcopy(adapter.plan)
+            encoded = [
+                Encoded({name: row.tensors[name] for name in rows[0].tensors})
+                for row in (stand_in.encode(made_up, per_position) if made_up else [])
+            ]
             return [row for row in encoded if form_of(adapter, batched([row])) == form]
         return []
 
@@ -69,20 +76,24 @@ def graph_of(adapter: Adapter, rows: list[Encoded], per_position: bool, int8: bo
         if graph is None or not _is_right(graph, checks):
             graphs = (exported(adapter, read, example, adapter.free_dimensions, n) for n in OPSETS)
             if (graph := next((x for x in graphs if _is_right(x, checks)), None)) is None:
-                raise RuntimeError("ONNX Runtime cannot run its graph, or gives other latents")
+                raise ExportError("ONNX Runtime cannot run its graph, or gives other latents")
             with suppress(OSError):  # a read-only home costs only the time to export again
                 write_atomically(path, graph, durable=False)
-    return _in_int8(graph, [batched([row]) for row in probes]) if int8 else graph
+    if not int8:
+        return graph
+    return _in_int8(graph, [batched([row]) for row in probes], adapter.takes_images())
 
 
-def _in_int8(graph: bytes, probes: list[Tensors]) -> bytes:
+def _in_int8(graph: bytes, probes: list[Tensors], of_pictures: bool) -> bytes:
     from onnx import load_from_string
 
     from natpn_head.backends.int8_convolutions import quantize_convolutions
     from natpn_head.backends.int8_linear import quantize_linear
 
     model = load_from_string(graph)
-    if not (quantize_convolutions(model, probes) | quantize_linear(model, probes)):
+    # Fixed scales clip, and only made-up pictures are like enough to real inputs to set them.
+    has_convolutions = of_pictures and quantize_convolutions(model, probes)
+    if not quantize_linear(model, probes) and not has_convolutions:
         warn('No layer of this backbone gains from int8, so it runs as with backend="onnx".')
     return bytes(model.SerializeToString())
 

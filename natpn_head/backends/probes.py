@@ -1,7 +1,8 @@
 """Made-up inputs, which show how large each of a backbone's activations tends to be.
 
 Which channels are large is a property of the weights, not of the data. So int8 needs no training
-rows, and a head that was fitted on any back end can be loaded on it.
+rows, and a head that was fitted on any back end can be loaded on it. The scales are not saved:
+to change these inputs is to change the answers of every head that was saved in int8.
 """
 
 from collections.abc import Iterator
@@ -28,10 +29,10 @@ PICTURES, SIDE = 12, 256
 
 def probes_for(adapter: Adapter) -> list[Any]:
     """No inputs at all where the adapter cannot know their form."""
-    own = adapter.made_up_inputs()
-    if own and isinstance(own[0], Image.Image):
+    if adapter.takes_images():
         random = np.random.default_rng(0)
         return [_fallen_leaves(random) for _ in range(PICTURES)]
+    own = adapter.made_up_inputs()
     return own + TEXTS if own and isinstance(own[0], str) else own
 
 

@@ -7,7 +7,9 @@ import torch
 
 from natpn_head.adapter import Adapter, Encoded
 from natpn_head.backends.graphs import form_of, graph_of
+from natpn_head.backends.harm import Harm
 from natpn_head.backends.sessions import (
+    ExportError,
     Session,
     Tensors,
     agree,
@@ -17,7 +19,7 @@ from natpn_head.backends.sessions import (
 )
 from natpn_head.basics.notices import require
 from natpn_head.data.rows import STATISTICS, Reading, Scores
-from natpn_head.encoding.fingerprint import Watch
+from natpn_head.encoding.fingerprint import OTHER_WEIGHTS, Watch
 from natpn_head.export.onnx import MAX_BYTES
 from natpn_head.fitting.memory import Memory
 from natpn_head.state import FitState
@@ -25,6 +27,10 @@ from natpn_head.state import FitState
 BACKENDS = ("torch", "onnx", "onnx-int8")
 # Each holds the weights once more.
 MOST_GRAPHS = 8
+
+
+class BackendError(ValueError):
+    """A back end cannot run a backbone, whatever the inputs."""
 
 
 def check_backend(name: Any) -> None:
@@ -40,8 +46,9 @@ class Runtime:
     def __init__(self, name: str) -> None:
         self.name, self.is_int8 = name, name == "onnx-int8"
         self.watch: Watch | None = None
-        self.has_measured_harm = False
+        self.harm = Harm()
         self._sessions: dict[object, Session] = {}
+        self._failures: dict[object, str] = {}
         self._head: tuple[object, Session | None] = (None, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -58,8 +65,8 @@ class Runtime:
         if adapter.plan.get("chunks"):
             raise self.refusal('long_texts="chunk" reads a varying number of windows')
 
-    def refusal(self, cause: object) -> ValueError:
-        return ValueError(
+    def refusal(self, cause: object) -> BackendError:
+        return BackendError(
             f'backend={self.name!r} cannot run this backbone: {cause}. Use backend="torch".'
         )
 
@@ -70,7 +77,7 @@ class Runtime:
                 adapter.backbone, adapter.weights, thorough
             ):
                 self.check(adapter)
-                self._sessions, self.has_measured_harm = {}, False
+                self._sessions, self._failures, self.harm = {}, {}, Harm()
                 self.watch = Watch(adapter.weights())
 
     def read(
@@ -83,7 +90,7 @@ class Runtime:
         key = (form_of(adapter, batch), per_position, statistics)
         if (session := self._sessions.get(key)) is None:
             with exporting:
-                session = self._sessions.get(key) or self._open(adapter, rows, *key[1:])
+                session = self._sessions.get(key) or self._open(adapter, rows, *key)
                 self._sessions[key] = session
         try:
             found = session(batch)
@@ -107,14 +114,25 @@ class Runtime:
         return state.score(reading) if head[1] is None else Scores.of(head[1](inputs))
 
     def _open(
-        self, adapter: Adapter, rows: list[Encoded], per_position: bool, statistics: bool
+        self,
+        adapter: Adapter,
+        rows: list[Encoded],
+        form: object,
+        per_position: bool,
+        statistics: bool,
     ) -> Session:
+        if self.watch and self.watch.has_changed(adapter.backbone, adapter.weights, thorough=True):
+            self.follow(adapter, thorough=False)
+            raise RuntimeError(OTHER_WEIGHTS)
+        if form in self._failures:
+            raise self.refusal(self._failures[form])
         if len(self._sessions) >= MOST_GRAPHS:
             raise self.refusal("its inputs come in many sizes, and each needs a graph of its own")
         try:
             graph = graph_of(adapter, rows, per_position, self.is_int8)
-        except RuntimeError as error:
-            raise self.refusal(str(error).rstrip(".")) from error
+        except ExportError as error:
+            self._failures[form] = str(error)
+            raise self.refusal(error) from error
         return Session(graph if statistics else without_outputs(graph, STATISTICS.values()))
 
 

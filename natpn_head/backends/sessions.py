@@ -23,6 +23,10 @@ SLOWER_FUSED = ["MatMulScaleFusion", "SkipLayerNormFusion"]
 exporting = threading.RLock()
 
 
+class ExportError(Exception):
+    """Why a function has no graph."""
+
+
 class _Named(nn.Module):
     def __init__(self, holder: nn.Module, function: Callable[[Tensors], Tensors], names: list[str]):
         super().__init__()
@@ -60,7 +64,7 @@ def exported(
             )
     except Exception as error:  # the exporter's errors have no common base
         cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".:")
-        raise RuntimeError(f"it cannot be exported to ONNX: {cause}") from error
+        raise ExportError(f"it cannot be exported to ONNX: {cause}") from error
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of this computer

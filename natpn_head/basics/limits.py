@@ -9,6 +9,8 @@ MAX_ROWS = 20_000_000
 # Squares of larger features overflow float32, and those of smaller differences vanish.
 MAX_FEATURE, MIN_SPREAD = 1e15, 1e-15
 MAX_PIXELS = 80_000_000
+# Preprocessing enlarges a picture's short side before it crops the long one.
+MAX_ELONGATION = 1000
 MAX_FIELD = 1_000_000
 
 

@@ -43,6 +43,10 @@ Decimal = Annotated[str | None, typer.Option(help='The decimal mark of targets: 
 BatchSize = Annotated[int, typer.Option(min=1, help="Inputs per pass of the backbone.")]
 Sheet = Annotated[Path, typer.Option(metavar="FILE", help="The .csv, .tsv or .jsonl to write.")]
 Device = Annotated[str, typer.Option(help='Where the model runs, such as "cuda".')]
+Backend = Annotated[
+    str | None,
+    typer.Option(help="torch, onnx or onnx-int8. [default: the head's own; for fit, torch]"),
+]
 
 
 def _commands() -> Any:
@@ -72,6 +76,7 @@ def fit(
     decimal: Decimal = None,
     batch_size: BatchSize = 32,
     device: Device = "cpu",
+    backend: Backend = None,
     prompt: Annotated[str | None, typer.Option(help="Words to put before every text.")] = None,
     max_length: Annotated[int | None, typer.Option(help="The most tokens in one pass.")] = None,
     long_texts: Annotated[
@@ -87,6 +92,7 @@ def fit(
         text_column, label_column, encoding, decimal, pair_column, group_column, id_column
     )
     options = {"task": task, "keep_classifier": keep_classifier, "revision": revision}
+    options |= {"backend": backend or "torch"}
     texts = {"prompt": prompt, "max_length": max_length, "long_texts": long_texts}
     _commands().fit(model, data, layout, out, options | texts, cache_dir, batch_size, device)
 
@@ -101,6 +107,7 @@ def update(
     decimal: Decimal = None,
     batch_size: BatchSize = 32,
     device: Device = "cpu",
+    backend: Backend = None,
     pair_column: PairColumn = None,
     group_column: GroupColumn = None,
     id_column: IdColumn = None,
@@ -110,7 +117,7 @@ def update(
     layout = Layout(
         text_column, label_column, encoding, decimal, pair_column, group_column, id_column
     )
-    _commands().update(head, data, layout, batch_size, device, backbone)
+    _commands().update(head, data, layout, batch_size, device, backend, backbone)
 
 
 @app.command()
@@ -125,13 +132,16 @@ def calibrate(
     decimal: Decimal = None,
     batch_size: BatchSize = 32,
     device: Device = "cpu",
+    backend: Backend = None,
     pair_column: PairColumn = None,
     id_column: IdColumn = None,
     backbone: Backbone = None,
 ) -> None:
     """Set a head's thresholds on fresh rows, in place."""
     layout = Layout(text_column, label_column, encoding, decimal, pair_column, None, id_column)
-    _commands().calibrate(head, data, layout, false_alarm, max_error, batch_size, device, backbone)
+    _commands().calibrate(
+        head, data, layout, false_alarm, max_error, batch_size, device, backend, backbone
+    )
 
 
 @app.command()
@@ -145,6 +155,7 @@ def predict(
     encoding: Encoding = None,
     batch_size: BatchSize = 32,
     device: Device = "cpu",
+    backend: Backend = None,
     pair_column: PairColumn = None,
     id_column: IdColumn = None,
     backbone: Backbone = None,
@@ -161,7 +172,17 @@ def predict(
     """Write one row per input; as JSON lines on standard output unless --out is given."""
     layout = Layout(text_column, None, encoding, None, pair_column, None, id_column)
     _commands().predict(
-        head, data, layout, out, batch_size, device, backbone, mark_truncated, explain, maps
+        head,
+        data,
+        layout,
+        out,
+        batch_size,
+        device,
+        backend,
+        backbone,
+        mark_truncated,
+        explain,
+        maps,
     )
 
 
@@ -179,13 +200,14 @@ def report(
     decimal: Decimal = None,
     batch_size: BatchSize = 32,
     device: Device = "cpu",
+    backend: Backend = None,
     pair_column: PairColumn = None,
     id_column: IdColumn = None,
     backbone: Backbone = None,
 ) -> None:
     """Evaluate a head on labelled rows, as one HTML page."""
     layout = Layout(text_column, label_column, encoding, decimal, pair_column, None, id_column)
-    _commands().report(head, data, layout, unfamiliar, out, batch_size, device, backbone)
+    _commands().report(head, data, layout, unfamiliar, out, batch_size, device, backend, backbone)
 
 
 @app.command()
@@ -208,6 +230,7 @@ def review(
     encoding: Encoding = None,
     batch_size: BatchSize = 32,
     device: Device = "cpu",
+    backend: Backend = None,
     pair_column: PairColumn = None,
     id_column: IdColumn = None,
     backbone: Backbone = None,
@@ -216,7 +239,7 @@ def review(
     from natpn_head.cli.review import review
 
     layout = Layout(text_column, None, encoding, None, pair_column, None, id_column)
-    review(head, data, layout, out, rows, batch_size, device, backbone)
+    review(head, data, layout, out, rows, batch_size, device, backend, backbone)
 
 
 @app.command()

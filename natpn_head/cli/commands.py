@@ -56,9 +56,15 @@ def fit(
 
 
 def update(
-    head: str, path: Path, layout: Layout, batch_size: int, device: str, backbone: str | None
+    head: str,
+    path: Path,
+    layout: Layout,
+    batch_size: int,
+    device: str,
+    backend: str | None,
+    backbone: str | None,
 ) -> None:
-    model = open_head(head, backbone, device, in_place=True)
+    model = open_head(head, backbone, device, backend, in_place=True)
     data = Sheet(path, layout, model)
     if data.is_review or data.is_audit:
         done = data.teach(model, batch_size)
@@ -81,9 +87,10 @@ def calibrate(
     max_error: float | None,
     batch_size: int,
     device: str,
+    backend: str | None,
     backbone: str | None,
 ) -> None:
-    model = open_head(head, backbone, device, in_place=True)
+    model = open_head(head, backbone, device, backend, in_place=True)
     data = data_for(model, path, layout, "validation")
     inputs, labels = data.labelled(model.task, model.classes or [], required=max_error is not None)
     model.calibrate(
@@ -103,6 +110,7 @@ def predict(
     out: Path | None,
     batch_size: int,
     device: str,
+    backend: str | None,
     backbone: str | None,
     mark_truncated: bool,
     explains: bool,
@@ -110,7 +118,7 @@ def predict(
 ) -> None:
     output.check_ending(out)
     check_paths(path, out)
-    model = open_head(head, backbone, device)
+    model = open_head(head, backbone, device, backend)
     data = data_for(model, path, layout)
     results = RESULTS if model.task != ANOMALY else ANOMALY_RESULTS
     interval = model._scorer().family.interval_columns * _has_intervals(model)
@@ -160,11 +168,12 @@ def report(
     out: Path,
     batch_size: int,
     device: str,
+    backend: str | None,
     backbone: str | None,
 ) -> None:
     check_paths(path, out)
     require("matplotlib", "report")
-    model = open_head(head, backbone, device)
+    model = open_head(head, backbone, device, backend)
     data, labels, others = data_for(model, path, layout, "test"), None, list[Any]()
     if model.task == ANOMALY:
         inputs, others = data.good_and_other()
@@ -219,10 +228,12 @@ def _has_intervals(model: Any) -> bool:
     return model.classes is None and model.task != ANOMALY
 
 
-def open_head(head: str, backbone: str | None, device: str, in_place: bool = False) -> Any:
+def open_head(
+    head: str, backbone: str | None, device: str, backend: str | None = None, in_place: bool = False
+) -> Any:
     if in_place and not Path(head).is_dir():
         raise FileNotFoundError(f"There is no folder {head}. Give one that natpn fit wrote.")
-    model = natpn.load(head, backbone)
+    model = natpn.load(head, backbone, backend=backend)
     if not isinstance(model, natpn.NatPNModel):
         raise ValueError(f"{head} takes features or is an ensemble, so it is for use from Python.")
     return model.to(device)

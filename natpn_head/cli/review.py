@@ -28,11 +28,12 @@ def review(
     most: int,
     batch_size: int,
     device: str,
+    backend: str | None,
     backbone: str | None,
 ) -> None:
     output.check_ending(out)
     check_paths(path, out)
-    model = open_head(head, backbone, device)
+    model = open_head(head, backbone, device, backend)
     scorer, data = model._scorer(), data_for(model, path, layout)
     sample = rows_to_compare(scorer, "review")
     records, inputs = _usable(data)

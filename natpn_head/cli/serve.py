@@ -7,7 +7,7 @@ import typer
 
 import natpn_head as natpn
 from natpn_head.basics.notices import require
-from natpn_head.cli.app import Backbone, Device, Head
+from natpn_head.cli.app import Backbone, Backend, Device, Head
 from natpn_head.serving.options import MEGABYTE, Options
 
 TOKEN = "NATPN_SERVE_TOKEN"
@@ -34,9 +34,7 @@ def serve(
     drift_window: Annotated[
         int, typer.Option(min=0, help="How many recent inputs to keep for drift; 0 keeps none.")
     ] = Options.drift_window,
-    backend: Annotated[
-        str | None, typer.Option(help="torch, onnx or onnx-int8. [default: the head's own]")
-    ] = None,
+    backend: Backend = None,
     device: Device = "cpu",
     backbone: Backbone = None,
 ) -> None:

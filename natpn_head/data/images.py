@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
-from natpn_head.basics.limits import MAX_PIXELS
+from natpn_head.basics.limits import MAX_ELONGATION, MAX_PIXELS
 from natpn_head.basics.notices import warn
 
 # Floats and 32-bit integers state no range, and resampling leaves values a little past theirs.
@@ -66,6 +66,11 @@ def _as_shown(image: Image.Image) -> Image.Image:
     if not 0 < image.width * image.height <= MAX_PIXELS:
         raise ValueError(
             f"it has {image.width} × {image.height} pixels; the limit is {MAX_PIXELS:,}"
+        )
+    if max(image.size) > MAX_ELONGATION * min(image.size):
+        raise ValueError(
+            f"it has {image.width} × {image.height} pixels, and may be at most {MAX_ELONGATION:,} "
+            "times as long as it is wide; cut it into pieces"
         )
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I") or image.mode == "F":

@@ -11,6 +11,10 @@ from torch import Tensor, nn
 from natpn_head.encoding.batches import raw_bytes
 
 SAMPLED_VALUES = 16
+OTHER_WEIGHTS = (
+    "The backbone has other weights than the head was fitted on. Restore them, or fit again; to "
+    "train the backbone in your own loop, call unfreeze first."
+)
 
 
 @dataclass(frozen=True)

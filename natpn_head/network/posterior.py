@@ -85,8 +85,8 @@ class PosteriorNetwork(Part):
         """Adds the point prediction: a kept classifier's own, wherever it has one."""
         value, logits = self.family.value(estimate, log_evidence), reading.logits
         if logits is not None:
-            own = self.family.own_value(logits).to(value.dtype)
-            finite = length(logits.to(log_evidence.dtype)) < MAX_FEATURE
+            own = self.family.own_value(logits).to(value.device).to(value.dtype)
+            finite = (length(logits.to(log_evidence.dtype)) < MAX_FEATURE).to(value.device)
             value = torch.where(
                 finite if own.ndim == finite.ndim else finite[..., None], own, value
             )

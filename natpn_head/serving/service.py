@@ -3,12 +3,12 @@
 import asyncio
 import logging
 import time
-from contextlib import suppress
 from functools import partial
 
 from fastapi import HTTPException, Request
 from starlette.requests import ClientDisconnect
 
+from natpn_head.backends import BackendError
 from natpn_head.encoding.encoder import Backbone
 from natpn_head.predictor import Predictor
 from natpn_head.serving.answers import Answer, Question, answer_each
@@ -39,17 +39,21 @@ class Service:
         """So that the first request does not pay for what is loaded on first use."""
         if not isinstance(self._encoder, Backbone):
             return
-        inputs = self._encoder.adapter.made_up_inputs()
+        inputs = self._encoder.adapter.made_up_inputs() or ["A text."] * (self.kind.name == "texts")
         # Drift needs a graph of its own in ONNX Runtime, and making that would stall predictions.
         for verb in (self.model.drift, self.model.predict)[not self.options.drift_window :]:
-            with suppress(ValueError, RuntimeError):  # made-up inputs need not suit every model
+            try:
                 verb(inputs, progress=False)
+            except BackendError:
+                raise
+            except (ValueError, RuntimeError):
+                continue  # made-up inputs need not suit every model
 
     async def predict(self, request: Request) -> Answer:
         start = time.perf_counter()
         question = self._question(await self._body(request))
         found = await self.batcher.ask(question) if question.inputs else Answer([], [])
-        if isinstance(found, ValueError):
+        if isinstance(found, ValueError) and not isinstance(found, BackendError):
             raise HTTPException(422, str(found))
         if isinstance(found, Exception):
             log.error("The model failed on a request.", exc_info=found)

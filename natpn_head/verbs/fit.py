@@ -195,5 +195,5 @@ def state_of(
     if context.progress and len(families_for(context.task, context.settings.count_family)) > 1:
         print(f"Chose the {network.family.name} family by held-out likelihood.", file=sys.stderr)
     parts = (fitted.labels, network, fitted.shift, calibration, fitted.sketching)
-    memory = Memory(fitted.sample.for_memory(), trained)
+    memory = Memory(fitted.sample.for_memory(context.device), trained)
     return FitState(*parts, memory, columns, is_tuned).bound_to(encoder)

@@ -19,6 +19,7 @@ from natpn_head.data.rows import Reading, Scores
 from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Pass
 from natpn_head.encoding.encoder import Encoder
+from natpn_head.encoding.fingerprint import OTHER_WEIGHTS
 from natpn_head.encoding.targets import Targets
 from natpn_head.evaluation.comparison import Comparison, compare, of_own_score
 from natpn_head.fitting.context import Context
@@ -93,10 +94,7 @@ class Scorer(ABC):
         for member in self.members:
             changed = member.state.backbone_changed(member.encoder, thorough)
             if changed and member.encoder.thaw is None:
-                raise RuntimeError(
-                    "The backbone has other weights than the head was fitted on. Restore them, or "
-                    "fit again; to train the backbone in your own loop, call unfreeze first."
-                )
+                raise RuntimeError(OTHER_WEIGHTS)
             if changed or member.state.head_changed(thorough):
                 if not tolerates_stale:
                     raise RuntimeError(STALE)

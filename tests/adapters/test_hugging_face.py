@@ -242,3 +242,12 @@ def test_whisper_pools_over_the_frames_that_hold_sound():
     model = natpn.attach(backbone, processor=extractor)
     torch.testing.assert_close(model.embed(clip), states[:, :25].mean(1), atol=1e-4, rtol=1e-4)
     assert model.embed({"array": clip, "sampling_rate": 8000}).shape == (1, 32)
+
+
+def test_ready_ids_are_checked():
+    model = attach(text_model())
+    for wrong in (-5, 40):
+        with pytest.raises(ValueError, match=f"token id {wrong} is not among this model's 40"):
+            model.embed([torch.tensor([1, wrong, 2])])
+    with pytest.warns(UserWarning, match="look padded"):
+        model.embed(torch.tensor([[1, 7, 2, 0], [1, 7, 8, 2]]))

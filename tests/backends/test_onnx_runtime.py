@@ -24,6 +24,10 @@ from samples import (
 from torch import nn
 
 import natpn_head as natpn
+from natpn_head.cli import main
+from natpn_head.serving.options import Options
+from natpn_head.serving.service import Service
+from natpn_head.sklearn import NatPNClassifier
 
 pytestmark = pytest.mark.filterwarnings("ignore:Only", "ignore:This head's thresholds")
 TEXTS, LABELS = sentences(150)
@@ -106,6 +110,8 @@ def test_int8_is_close_and_an_answer_does_not_depend_on_its_batch(saved, tmp_pat
     assert (again.backend, again.guarantees) == ("onnx-int8", fast.guarantees)
     assert torch.equal(again.embed(STRANGE), fast.embed(STRANGE))
     assert natpn.load(tmp_path, backend="torch").guarantees is None
+    ids = [torch.tensor(row) for row in tokenizer()(TEXTS[:9])["input_ids"]]
+    torch.testing.assert_close(again.embed(ids), again.embed(TEXTS[:9]))
 
 
 def test_sixteen_bits_void_the_guarantees_until_they_are_undone_or_calibrated(saved):
@@ -140,6 +146,26 @@ def test_pictures_are_fitted_with_earlier_layers_and_the_shift_signal(backend):
     assert accuracy(fast.predict(fresh), labels) == 1
     assert "accept" not in fast.predict([x.convert("L") for x in fresh]).decision
     assert_same(fast.predict(fresh, batch_size=1), fast.predict(fresh))
+
+
+def test_int8_has_the_same_scales_however_the_pictures_come():
+    backbone, images = vision_model(), pictures(6)[0]
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(backbone))
+    found, own = (
+        natpn.attach(backbone, processor=x, backend="onnx-int8") for x in (None, transform)
+    )
+    of_tensors = found.embed([transform(image) for image in images])
+    assert "images" not in found._adapter.plan
+    assert torch.equal(own.embed(images), of_tensors)
+    assert torch.equal(natpn.attach(backbone, backend="onnx-int8").embed(images), of_tensors)
+
+
+def test_convolutions_on_a_series_are_not_clipped():
+    layers = [nn.Conv1d(2, 8, 3), nn.ReLU(), nn.Conv1d(8, 8, 3), nn.ReLU(), nn.Flatten()]
+    backbone, series = nn.Sequential(*layers, nn.Linear(32, 3)), 50 + torch.randn(9, 2, 8)
+    with pytest.warns(UserWarning, match="No layer"):
+        found = natpn.attach(backbone, backend="onnx-int8").embed(series)
+    assert error(found, backbone[:-1](series).detach()) < 1e-3
 
 
 def test_a_kept_vision_transformer_keeps_its_predictions():
@@ -187,6 +213,11 @@ def test_a_graph_is_exported_once_but_never_trusted_blindly(tmp_path, monkeypatc
 
 def test_graphs_follow_the_weights():
     model = natpn.attach(backbone := Tokens(), backend="onnx").fit(X, Y, **QUIET)
+    with torch.no_grad():
+        backbone.first.bias.neg_()
+        with pytest.raises(RuntimeError, match="other weights"):
+            model.predict(X[:1])  # which needs a graph that fit did not
+        backbone.first.bias.neg_()
     before = model.predict(X)
     assert_same(copy.deepcopy(model).predict(X), before)
     with torch.no_grad():
@@ -205,7 +236,7 @@ def test_harm_by_int8_is_measured_on_the_rows_and_told(recwarn):
     natpn.attach(Tokens(), backend="onnx-int8").fit(X, Y, **QUIET)
     assert not recwarn
     with pytest.warns(UserWarning, match=r"int8 moves the latents .* by \d+% of their spread"):
-        natpn.attach(Tokens(1e-3), backend="onnx-int8").fit(X + 300, Y, **QUIET)
+        natpn.attach(Tokens(1e-3), backend="onnx-int8").fit(X + 300, Y, batch_size=4, **QUIET)
 
 
 def test_a_row_of_nan_or_zeros_harms_no_other():
@@ -217,6 +248,23 @@ def test_a_row_of_nan_or_zeros_harms_no_other():
     assert p.log_evidence[0] < -1e6
     torch.testing.assert_close(model.embed(rows)[1], model.backbone.first.bias.tanh())
     assert_same(p[2:], model.predict(X[2:4]))
+
+
+def test_the_command_line_and_the_estimators_take_a_back_end(saved, tmp_path, capsys):
+    fitted = NatPNClassifier(Tokens(), backend="onnx-int8").fit(X, Y.numpy())
+    assert fitted.model_.backend == "onnx-int8"
+    with pytest.warns(UserWarning, match="thresholds were set in int8"):
+        fitted.model_.export_onnx(tmp_path / "float.onnx")
+    (data := tmp_path / "rows.csv").write_text("\n".join(["text", *FRESH[0]]), "utf-8")
+    for command in ("calibrate", "predict"):
+        with pytest.raises(SystemExit):
+            main([command, str(saved), str(data), "--backend", "tpu"])
+        assert "backend='tpu' is unknown" in capsys.readouterr().err
+
+
+def test_a_server_does_not_start_on_a_back_end_that_cannot_run(saved):
+    with pytest.raises(ValueError, match="float64"):
+        Service(natpn.load(saved, backend="onnx").double(), Options()).warm_up()
 
 
 class Branching(Tokens):

@@ -35,3 +35,9 @@ def test_any_damage_is_an_unreadable_picture():
         except UnreadableImageError:
             refused += 1
     assert refused
+
+
+def test_a_picture_that_resizing_would_blow_up_is_refused():
+    assert open_image(Image.new("L", (1000, 1))).size == (1000, 1)
+    with pytest.raises(UnreadableImageError, match="1,000 times as long"):
+        open_image(Image.new("L", (2, 60_000)))

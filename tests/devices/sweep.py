@@ -85,6 +85,9 @@ CASES = {
     "timestamps": of_task("regression", TIMESTAMPS),
     "kept classifier": of_task("classification", keep_classifier=True),
     "kept regressor": of_task("regression", outputs=1, verbs=ANSWERS, keep_classifier=True),
+    "kept prices": of_task(
+        "regression", 3e5 + 1e5 * X[:, 0].double(), outputs=1, verbs=ANSWERS, keep_classifier=True
+    ),
     "paper": of_task("classification", verbs="predict forward refresh joint", config=PAPER),
     "float64 features": of_head(X.double().numpy(), CLASSES, f"{ANSWERS} {REVIEW}"),
     "features on the device": of_head(X.to(DEVICE), CLASSES.to(DEVICE), "predict calibrate"),
