@@ -62,6 +62,7 @@ nav:
       - Keeping a classifier: classifiers.md
       - Numbers and several labels: targets.md
       - directions.md
+      - Anomalies: anomalies.md
       - training.md
   - Use it:
       - predictions.md
