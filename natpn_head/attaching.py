@@ -40,7 +40,8 @@ def attach(
 
     Args:
         backbone: An `nn.Module`, a `SentenceTransformer`, a Hub name or a model's folder.
-        task: "classification", "multilabel", "regression", "count", "angle" or "direction".
+        task: "classification", "multilabel", "regression", "count", "angle", "direction",
+            or "anomaly" for good examples only.
         keep_classifier: Keeps the backbone's own predictions, and adds only uncertainty.
         processor: A tokenizer, a transform or a function, in place of the one that is found.
         layer: The name of the module whose output is the latent, in place of the one found.
@@ -50,7 +51,8 @@ def attach(
         max_length: The most tokens in one pass, in place of the model's own limit.
         long_texts: "truncate" cuts a longer text; "chunk" reads all of it, in windows.
         backend: "torch"; or on a CPU, "onnx" or "onnx-int8", which are faster.
-        revision, subfolder, token: Which files of the Hub to read, and with what right.
+        revision, subfolder, token: Which commit and folder of a Hub repository to read, and the
+            access token for a private one.
         dtype: What a name or folder is loaded as: float32 by default, "auto" for the checkpoint's.
 
     >>> natpn.attach(backbone).fit(features, labels).predict([3, 3, 3, 3]).value
@@ -60,8 +62,8 @@ def attach(
     family = families_for(task)[0]
     if keep_classifier and not family.can_keep_classifier:
         raise ValueError(
-            f"keep_classifier=True cannot know the link of a model for task={task!r}. Attach "
-            'without it, or use task="regression".'
+            f"keep_classifier=True cannot know what a model's outputs mean for task={task!r}. "
+            "Attach without it, or with the task that the model was trained for."
         )
     hub = given(revision=revision, subfolder=subfolder, token=token)
     module = open_backbone(backbone, keep_classifier, hub | given(dtype=dtype_of(dtype)))

@@ -38,7 +38,7 @@ class Prediction:
     """One row per input, on the CPU. Indexing gives another `Prediction`, even of one row.
 
     Per token or pixel, tensors have more leading dimensions and are padded: `mask` marks the real
-    positions, and lists leave the others out. docs/api.md describes every field.
+    positions, and lists leave the others out. docs/predictions.md says what each field is for.
 
     >>> p = head.predict([[3, 3, 3, 3], [30, -30, 30, -30]])
     >>> p[p.decision == "accept"].value
@@ -154,12 +154,13 @@ class Prediction:
 
     @cached_property
     def decision(self) -> list[Any]:
-        """Per row, "accept", "unfamiliar", "shifted" or "ambiguous". Comparing gives a mask.
+        """Per row, "accept", "unfamiliar", "shifted" or "ambiguous". `==` gives a boolean each.
 
         >>> p.decision, p.decision == "accept"
         (['accept', 'unfamiliar'], array([ True, False]))
         """
-        codes = self._calibration.decide(self._scores, self.confidence)
+        confidence = self.confidence if self._calibration.has_confidence_floor() else None
+        codes = self._calibration.decide(self._scores, confidence)
         return self._column(np.array(DECISIONS)[codes.numpy()].tolist())
 
     @cached_property
@@ -277,7 +278,8 @@ class Prediction:
         if doubt is None:
             warn(
                 "This head has not measured how much its fits disagree, so these intervals are too "
-                "narrow. That takes the default recipe, a decoder of its own and a new fit or update."
+                "narrow. A kept classifier and the paper's recipe never do; for a head saved in "
+                "format 1, call update."
             )
         centre = family.opened(scores.estimate, self.log_evidence, scores.value)
         prior_share = (family.log_prior_evidence - self.log_evidence).sigmoid()

@@ -177,8 +177,8 @@ class Predictor(nn.Module, ABC):
 
         Args:
             inputs: Familiar inputs that `fit` never saw.
-            labels: Theirs, unless the inputs carry them. Rows of a class that the head lacks
-                count as unfamiliar. None for task="anomaly".
+            labels: Theirs. They are required, unless the inputs carry them or task="anomaly". Rows
+                of a class that the head lacks count as unfamiliar.
             unfamiliar: Inputs that should be flagged. Without them, some classes are hidden.
             batch_size, progress: As in `predict`.
 

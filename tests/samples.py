@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-import pytest
 import timm
 import tokenizers
 import torch
@@ -20,10 +19,6 @@ TOPICS = {
     "space": ["moon", "star", "mars", "sun", "orbit", "comet", "void", "dust"],
 }
 COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
-
-needs_recent_exporter = pytest.mark.skipif(
-    torch.__version__ < "2.14", reason="torch 2.9 fails to export a free text length"
-)
 
 
 def blobs(rows=300, width=8, classes=3, seed=0, gap=6.0):

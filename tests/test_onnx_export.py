@@ -12,7 +12,6 @@ from samples import (
     QUIET,
     TASKS,
     mlp,
-    needs_recent_exporter,
     pictures,
     sentences,
     task_data,
@@ -65,7 +64,6 @@ def test_a_head_exports_for_every_family(task, config, shift, tmp_path):
         assert_agrees(tmp_path / "head.onnx", {"features": rows}, head.predict(rows))
 
 
-@needs_recent_exporter
 def test_a_text_model_takes_any_batch_and_length(tmp_path):
     (texts, labels), fresh = sentences(150), sentences(200, seed=1)
     model = natpn.attach(text_model(hidden_size=128), processor=tokenizer()).fit(

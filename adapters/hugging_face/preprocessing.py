@@ -92,14 +92,19 @@ class Preprocessor:
     def _text_encoder(self) -> texts.TextEncoder:
         if "max_length" not in self._adapter.plan:
             self._plan_texts()
-        plan, config = self._adapter.plan, self._adapter.core.config.get_text_config()
-        closing = (getattr(config, f"{kind}_token_id", None) for kind in ("eos", "sep"))
+        plan = self._adapter.plan
         return texts.TextEncoder(
             self._tokenizer(),
             plan["max_length"],
-            closing_ids=tuple(i for i in closing if isinstance(i, int)),
+            closing_ids=self._closing_ids,
             **{name: plan[name] for name in ("chunks", "prompt", "lower_case") if name in plan},
         )
+
+    @cached_property
+    def _closing_ids(self) -> tuple[int, ...]:
+        config = self._adapter.core.config.get_text_config()
+        ids = (getattr(config, f"{kind}_token_id", None) for kind in ("eos", "sep"))
+        return tuple(i for i in ids if isinstance(i, int))
 
     @property
     def modality(self) -> str:

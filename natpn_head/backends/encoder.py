@@ -8,7 +8,6 @@ import torch
 
 from natpn_head.backends.harm import MEASURED_ROWS
 from natpn_head.backends.runtime import Runtime
-from natpn_head.backends.sessions import exporting
 from natpn_head.data.rows import Reading, Scores
 from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Batch, Pass, Pending
@@ -16,6 +15,7 @@ from natpn_head.encoding.encoder import Backbone
 from natpn_head.encoding.fingerprint import Watch
 from natpn_head.encoding.reading import read_batches, read_pending
 from natpn_head.encoding.unfreezing import in_eval_mode
+from natpn_head.export.tracing import exporting
 from natpn_head.state import FitState
 
 CANNOT_TRAIN = (

@@ -11,12 +11,13 @@ import torch
 
 from natpn_head.adapter import Adapter, Encoded
 from natpn_head.backends.probes import LONG_TEXT, probes_for
-from natpn_head.backends.sessions import OPSETS, ExportError, Session, Tensors, agree, exported
+from natpn_head.backends.sessions import OPSETS, Session, Tensors, agree, exported
 from natpn_head.basics.files import write_atomically
 from natpn_head.basics.notices import warn
 from natpn_head.encoding.batches import similar_rows
 from natpn_head.encoding.cache import identity_of
 from natpn_head.encoding.unfreezing import in_eval_mode
+from natpn_head.export.tracing import ExportError
 
 CHECKED_ROWS = 3
 
@@ -76,7 +77,7 @@ def graph_of(adapter: Adapter, rows: list[Encoded], per_position: bool, int8: bo
         if graph is None or not _is_right(graph, checks):
             graphs = (exported(adapter, read, example, adapter.free_dimensions, n) for n in OPSETS)
             if (graph := next((x for x in graphs if _is_right(x, checks)), None)) is None:
-                raise ExportError("ONNX Runtime cannot run its graph, or gives other latents")
+                raise ExportError("fails in ONNX Runtime, or gives other latents there")
             with suppress(OSError):  # a read-only home costs only the time to export again
                 write_atomically(path, graph, durable=False)
     if not int8:

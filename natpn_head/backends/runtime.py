@@ -9,18 +9,17 @@ from natpn_head.adapter import Adapter, Encoded
 from natpn_head.backends.graphs import form_of, graph_of
 from natpn_head.backends.harm import Harm
 from natpn_head.backends.sessions import (
-    ExportError,
     Session,
     Tensors,
     agree,
     exported,
-    exporting,
     without_outputs,
 )
 from natpn_head.basics.notices import require
 from natpn_head.data.rows import STATISTICS, Reading, Scores
 from natpn_head.encoding.fingerprint import OTHER_WEIGHTS, Watch
 from natpn_head.export.onnx import MAX_BYTES
+from natpn_head.export.tracing import ExportError, exporting
 from natpn_head.fitting.memory import Memory
 from natpn_head.state import FitState
 
@@ -131,8 +130,8 @@ class Runtime:
         try:
             graph = graph_of(adapter, rows, per_position, self.is_int8)
         except ExportError as error:
-            self._failures[form] = str(error)
-            raise self.refusal(error) from error
+            self._failures[form] = f"it {error}"
+            raise self.refusal(self._failures[form]) from error
         return Session(graph if statistics else without_outputs(graph, STATISTICS.values()))
 
 

@@ -1,6 +1,5 @@
 """From a PyTorch module to an ONNX graph, and from a graph to a function of named tensors."""
 
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from natpn_head.basics.notices import require
-from natpn_head.export.onnx import _quietly
+from natpn_head.export.tracing import FreeDimensions, traced
 
 Tensors = dict[str, Tensor]
 # The first is faster, with one operator for attention, but its rotary embeddings take no batches.
@@ -18,13 +17,6 @@ TOLERANCE = 1e-3
 # A product with a factor folded in loses the fast kernel for a single row. The fused norm is a
 # scalar loop, which takes a quarter of MiniLM's time in int8.
 SLOWER_FUSED = ["MatMulScaleFusion", "SkipLayerNormFusion"]
-
-# The exporter patches PyTorch for the whole process while it works.
-exporting = threading.RLock()
-
-
-class ExportError(Exception):
-    """Why a function has no graph."""
 
 
 class _Named(nn.Module):
@@ -41,33 +33,13 @@ def exported(
     holder: nn.Module,
     function: Callable[[Tensors], Tensors],
     example: Mapping[str, Tensor],
-    free_dimensions: Callable[[str, Tensor], list[int]] = lambda name, tensor: [],
+    free_dimensions: FreeDimensions = lambda name, tensor: [],
     opset: int = OPSETS[-1],
 ) -> bytes:
     """The graph of a function whose weights are in `holder`, for any number of rows."""
-    require("onnxscript", "onnx")
-    shapes = tuple(
-        {0: "batch"} | dict.fromkeys(free_dimensions(name, tensor), "length")
-        for name, tensor in example.items()
-    )
-    module, inputs = _Named(holder, function, list(example)), tuple(example.values())
-    try:
-        with exporting, _quietly():
-            program = torch.onnx.export(
-                module,
-                tuple(tensor.contiguous() for tensor in inputs),
-                input_names=[f"in:{name}" for name in example],
-                output_names=[f"out:{name}" for name in module(*inputs)],
-                dynamic_shapes=(shapes,),
-                opset_version=opset,
-                verbose=False,
-            )
-    except Exception as error:  # the exporter's errors have no common base
-        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".:")
-        raise ExportError(f"it cannot be exported to ONNX: {cause}") from error
-    assert program is not None
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with the paths of this computer
+    outputs = [f"out:{name}" for name in function(dict(example))]
+    module = _Named(holder, function, list(example))
+    program = traced(module, example, outputs, free_dimensions, opset, prefix="in:")
     return bytes(program.model_proto.SerializeToString())
 
 

@@ -39,7 +39,7 @@ class Part(nn.Module):
 
     def on_cpu(self) -> Self:
         """Itself, or a copy if it lives on another device."""
-        is_there = all(buffer.device.type == "cpu" for buffer in self.buffers())
+        is_there = all(buffer.is_cpu for buffer in self.buffers())
         return self if is_there else copy.deepcopy(self).cpu()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -130,6 +130,9 @@ class Calibration(Part):
         """Calls rows of no more confidence than this "ambiguous"."""
         return self.replace(floors=torch.cat([self.floors[:2], self.floors.new_tensor([floor])]))
 
+    def has_confidence_floor(self) -> bool:
+        return bool(self.floors.tolist()[2] > NO_CONFIDENCE_FLOOR)
+
     def familiarity(self, scores: Scores) -> Tensor:
         """(1 + held-out rows with no more evidence)/(m + 1)."""
         log_evidence = _allowing(scores, self.allowances)

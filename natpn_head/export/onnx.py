@@ -1,12 +1,8 @@
 """Backbone, head and thresholds as one ONNX graph, which is checked before it is written."""
 
-import contextlib
 import copy
-import io
 import json
-import logging
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +19,7 @@ from natpn_head.data.placements import stretched
 from natpn_head.data.rows import Reading
 from natpn_head.encoding.batches import similar_rows
 from natpn_head.encoding.unfreezing import in_eval_mode
+from natpn_head.export.tracing import ExportError, traced
 from natpn_head.network import PosteriorNetwork
 from natpn_head.state import FitState
 
@@ -126,35 +123,17 @@ def _export(
     preprocessing: dict[str, Any],
     path: Path,
 ) -> None:
-    require("onnxscript", "onnx")
     runtime = require("onnxruntime", "onnx")
     if sum(tensor.nbytes for tensor in (*graph.parameters(), *graph.buffers())) > MAX_BYTES:
         raise ValueError("This model is over 2 GB, which one ONNX file cannot hold.")
     graph.training = False
     batches = [{name: tensor.contiguous() for name, tensor in batch.items()} for batch in batches]
-    shapes = tuple(
-        {0: "batch"} | dict.fromkeys(free_dimensions(name, tensor), "length")
-        for name, tensor in batches[0].items()
-    )
     with torch.no_grad():
         expected = [graph(*batch.values()) for batch in batches]
-        try:
-            with _quietly():
-                program = torch.onnx.export(
-                    graph,
-                    tuple(batches[0].values()),
-                    input_names=graph.names,
-                    output_names=list(expected[0]),
-                    dynamic_shapes=(shapes,),
-                    dynamo=True,
-                    verbose=False,
-                )
-        except Exception as error:  # the exporter's errors have no common base
-            cause = str(error.__cause__ or error).strip().partition("\n")[0]
-            raise RuntimeError(f"This model cannot be exported to ONNX: {cause}") from error
-    assert program is not None
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with the paths of this computer
+    try:
+        program = traced(graph, batches[0], list(expected[0]), free_dimensions)
+    except ExportError as error:
+        raise RuntimeError(f"This model {error}") from error
     described = {
         "classes": graph.head.labels.classes,
         "decisions": DECISIONS,
@@ -191,17 +170,3 @@ def _check(found: dict[str, np.ndarray], truth: dict[str, np.ndarray]) -> None:
             raise RuntimeError(
                 f"The ONNX graph's {name} differs from PyTorch's, so nothing was written."
             )
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporter reports much that a user can do nothing about."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logger.setLevel(level)

@@ -6,7 +6,7 @@ from natpn_head.calibration import DECISIONS
 from natpn_head.serving.inputs import Kind
 
 FIELDS = {
-    "value": "The predicted label, labels or mean.",
+    "value": "The predicted label, labels or mean. A head for anomalies has none, nor entropies.",
     "confidence": "The probability that the value is right; only where there are classes.",
     "familiarity": "A p-value: about 5% of familiar inputs are at or under 0.05.",
     "decision": f"One of {', '.join(DECISIONS)}.",

@@ -8,7 +8,6 @@ from samples import (
     accuracy,
     assert_same,
     count_calls,
-    needs_recent_exporter,
     sentences,
     text_model,
     tokenizer,
@@ -125,7 +124,6 @@ def test_settings_that_cannot_work_are_refused_at_attach(options, message):
         attach(**options)
 
 
-@needs_recent_exporter
 def test_a_graph_carries_the_limit_and_the_prompt(tmp_path):
     import onnxruntime
     import tokenizers

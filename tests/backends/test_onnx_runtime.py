@@ -13,7 +13,6 @@ from samples import (
     accuracy,
     assert_same,
     count_calls,
-    needs_recent_exporter,
     pictures,
     sentences,
     task_data,
@@ -64,7 +63,6 @@ def saved(tmp_path_factory):
     return folder
 
 
-@needs_recent_exporter
 def test_onnx_answers_as_torch_does_without_running_it(saved):
     exact, fast = natpn.load(saved), natpn.load(saved, backend="onnx")
     start = threading.Barrier(4)
@@ -95,7 +93,6 @@ def test_onnx_answers_as_torch_does_without_running_it(saved):
         assert set(fast.predict(STRANGE).value) == {fast.classes[0]}
 
 
-@needs_recent_exporter
 def test_int8_is_close_and_an_answer_does_not_depend_on_its_batch(saved, tmp_path):
     with pytest.warns(UserWarning, match="set in float32, and it now runs in int8"):
         fast = natpn.load(saved, backend="onnx-int8")
@@ -174,7 +171,6 @@ def test_a_kept_vision_transformer_keeps_its_predictions():
     assert model.predict(images).value == backbone(images).argmax(1).tolist()
 
 
-@needs_recent_exporter
 def test_words_get_their_own_answers():
     words = [text.split() for text in TEXTS]
     tags = [[label] * len(row) for row, label in zip(words, LABELS, strict=True)]
@@ -185,7 +181,6 @@ def test_words_get_their_own_answers():
     assert fast.predict(words[:9]).value == exact.predict(words[:9]).value
 
 
-@needs_recent_exporter
 def test_a_decoder_with_rotary_positions_is_read_at_its_last_token():
     backbone = text_model("Llama", num_hidden_layers=1)
     model = natpn.attach(backbone, processor=tokenizer(), backend="onnx")

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import timm
 import torch
-from samples import needs_recent_exporter, pictures, sentences, text_model, tokenizer, vision_model
+from samples import pictures, sentences, text_model, tokenizer, vision_model
 
 import natpn_head as natpn
 from natpn_head.cli import main
@@ -52,7 +52,6 @@ def test_cut_texts_are_marked_on_request(home, tmp_path):
     assert list(pd.read_csv(out)["truncated"]) == [False, True]
 
 
-@needs_recent_exporter
 def test_from_a_table_to_a_report_and_a_graph(home, tmp_path, capsys):
     head, topics = (
         shutil.copytree(home / "head", tmp_path / "head"),
