@@ -16,6 +16,8 @@ TRIED_SIZES = ((200, 320), (640, 480))
 # In the coordinates of placements.py: what rounding to 8 bits and resampling may move.
 TOLERANCE = 0.02
 MOST_SIZES = 4096
+# Pairs of passes, which all agree by chance once in a thousand if the picture is flipped at random.
+REPEATS = 10
 # A centre crop that keeps this much of the shorter side is a classifier's habit, not a choice.
 HABITUAL_CROP = 0.75
 
@@ -55,6 +57,8 @@ def _measured(size: tuple[int, int], preprocess: Preprocess) -> Affine | None:
     try:
         black, white, *ramps = (seen(greys) for greys in (0.0, 1.0, x, y[:, None]))
         sources = torch.stack([2 * (ramp - black) / (white - black) - 1 for ramp in ramps], -1)
+        if any(not torch.equal(seen(x * y[:, None]), seen(x * y[:, None])) for _ in range(REPEATS)):
+            return None
     except Exception:  # a user's function may insist on the size of its own pictures
         return None
     contrast = (white - black).abs()

@@ -26,7 +26,7 @@ def ensemble(models: Iterable[Learner]) -> "Ensemble":
 
 
 class Ensemble(Predictor):
-    """What `ensemble` returns. The prior and the shift signal are the first member's.
+    """What `ensemble` returns. The prior, the shift signal and any map are the first member's.
 
     >>> natpn.ensemble([head, head]).classes
     ['high', 'low']

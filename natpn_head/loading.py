@@ -80,7 +80,8 @@ def load(
     if (scorer := loaded._scorer()).has_other_precision():
         warn(
             f"This head's thresholds were set in {scorer.calibration.precision}, and it now runs in "
-            f"{scorer.precision()}. They are approximate until you call calibrate."
+            f"{scorer.precision()}. It may refuse far too many inputs, or too few, until you call "
+            "calibrate."
         )
     return loaded
 

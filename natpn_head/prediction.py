@@ -191,7 +191,7 @@ class Prediction:
         scores = self._scores
         if scores.mask is None or (len(self) and scores.placements is None):
             raise ValueError(
-                "at_picture_size is for a model that predicts per pixel of a picture. "
+                "at_picture_size is for a model that predicts per pixel of a picture, once. "
                 'For task="anomaly", anomaly_map already has that size.'
             )
         if len(self):

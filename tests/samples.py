@@ -104,17 +104,23 @@ def same_weights(module, weights):
 
 
 def assert_same(first, second, tolerance=2e-3):
-    """Two predictions agree."""
-    torch.testing.assert_close(
-        first.log_evidence, second.log_evidence, rtol=tolerance, atol=10 * tolerance
-    )
+    """Two predictions agree, but for their padding, which depends on the batches."""
+    torch.testing.assert_close(first.mask, second.mask)
+    real = ... if first.mask is None else first.mask
+
+    def assert_close(name, **limits):
+        torch.testing.assert_close(
+            getattr(first, name)[real], getattr(second, name)[real], **limits
+        )
+
+    assert_close("log_evidence", rtol=tolerance, atol=10 * tolerance)
     if first.anomaly_map is not None:
         torch.testing.assert_close(first.anomaly_map, second.anomaly_map, rtol=0.1, atol=0)
     elif first.probs is None:
-        torch.testing.assert_close(first.value, second.value, rtol=tolerance, atol=tolerance)
+        assert_close("value", rtol=tolerance, atol=tolerance)
     else:
         assert first.value == second.value
-        torch.testing.assert_close(first.probs, second.probs, rtol=0, atol=tolerance)
+        assert_close("probs", rtol=0, atol=tolerance)
 
 
 def accuracy(prediction, labels):

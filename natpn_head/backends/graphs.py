@@ -11,9 +11,10 @@ import torch
 
 from natpn_head.adapter import Adapter, Encoded
 from natpn_head.backends.probes import LONG_TEXT, probes_for
-from natpn_head.backends.sessions import OPSETS, Session, Tensors, agree, exported
+from natpn_head.backends.sessions import OPSETS, Session, Tensors, agree, exported, sources_of
 from natpn_head.basics.files import write_atomically
 from natpn_head.basics.notices import warn
+from natpn_head.data.rows import STATISTICS
 from natpn_head.encoding.batches import similar_rows
 from natpn_head.encoding.cache import identity_of
 from natpn_head.encoding.unfreezing import in_eval_mode
@@ -82,19 +83,21 @@ def graph_of(adapter: Adapter, rows: list[Encoded], per_position: bool, int8: bo
                 write_atomically(path, graph, durable=False)
     if not int8:
         return graph
-    return _in_int8(graph, [batched([row]) for row in probes], adapter.takes_images())
+    return _in_int8(adapter, graph, [batched([row]) for row in probes])
 
 
-def _in_int8(graph: bytes, probes: list[Tensors], of_pictures: bool) -> bytes:
+def _in_int8(adapter: Adapter, graph: bytes, probes: list[Tensors]) -> bytes:
     from onnx import load_from_string
 
     from natpn_head.backends.int8_convolutions import quantize_convolutions
     from natpn_head.backends.int8_linear import quantize_linear
 
     model = load_from_string(graph)
+    # The shift signal would take the rounding of the first layers for a fault of the camera.
+    exact = sources_of(model.graph, STATISTICS.values() if adapter.shifts_matter() else ())
     # Fixed scales clip, and only made-up pictures are like enough to real inputs to set them.
-    has_convolutions = of_pictures and quantize_convolutions(model, probes)
-    if not quantize_linear(model, probes) and not has_convolutions:
+    has_convolutions = adapter.takes_images() and quantize_convolutions(model, probes, exact)
+    if not quantize_linear(model, probes, exact) and not has_convolutions:
         warn('No layer of this backbone gains from int8, so it runs as with backend="onnx".')
     return bytes(model.SerializeToString())
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 from onnxruntime import quantization
 from onnxscript.optimizer import remove_unused_nodes
 
@@ -20,11 +20,12 @@ from natpn_head.backends.sessions import Tensors
 BETWEEN_CONVOLUTIONS = ("Relu", "Add", "MaxPool")
 
 
-def quantize_convolutions(model: Any, probes: list[Tensors]) -> bool:
-    """In place. It says whether the network is of a kind that gains."""
-    if not probes or not (nodes := _chosen_nodes(model.graph)):
+def quantize_convolutions(model: Any, probes: list[Tensors], exact: set[str]) -> bool:
+    """In place, but for the `exact` values. It says whether the network is of a kind that gains."""
+    if not probes or not (nodes := _chosen_nodes(model.graph, exact)):
         return False
-    _round_weights(model, probes)
+    _round_weights(model, nodes, probes)
+    _shield(model.graph, nodes, exact)
     remove_unused_nodes(model)
     feeds = (
         {x.name: batch[x.name.removeprefix("in:")].numpy() for x in model.graph.input}
@@ -48,7 +49,7 @@ def quantize_convolutions(model: Any, probes: list[Tensors]) -> bool:
     return True
 
 
-def _chosen_nodes(graph: Any) -> list[str]:
+def _chosen_nodes(graph: Any, exact: set[str]) -> list[str]:
     """The nodes of a plain convolutional network; none of another kind.
 
     One convolution alone, as in a ViT, is not worth it. Depthwise ones lose too much.
@@ -60,17 +61,33 @@ def _chosen_nodes(graph: Any) -> list[str]:
         return []
     chosen, integers = [], set[str]()
     for node in graph.node:
-        follows = node.op_type in BETWEEN_CONVOLUTIONS and integers.issuperset(node.input)
-        if node.op_type == "Conv" or follows:
+        follows = node.op_type in BETWEEN_CONVOLUTIONS and integers.intersection(node.input)
+        if (node.op_type == "Conv" or follows) and node.output[0] not in exact:
             chosen.append(node.name)
             integers.update(node.output)
     return chosen
 
 
-def _round_weights(model: Any, probes: list[Tensors]) -> None:
+def _shield(graph: Any, chosen: list[str], exact: set[str]) -> None:
+    """The quantizer rounds a value for all who read it, so the chosen nodes get copies to round."""
+    nodes, copied = [], set[str]()
+    for node in graph.node:
+        for place, name in enumerate(node.input if node.name in chosen else ()):
+            if name in exact and (place == 0 or node.op_type == "Add"):
+                node.input[place] = f"{name} copy"
+                if name not in copied:
+                    nodes.append(helper.make_node("Identity", [name], [f"{name} copy"]))
+                copied.add(name)
+        nodes.append(node)
+    graph.ClearField("node")
+    graph.node.extend(nodes)
+
+
+def _round_weights(model: Any, chosen: list[str], probes: list[Tensors]) -> None:
     """To the steps that int8 has, so that the errors cancel; the bias takes up their mean."""
     constants = {tensor.name: tensor for tensor in model.graph.initializer}
-    nodes = [x for x in model.graph.node if x.op_type == "Conv" and x.input[1] in constants]
+    nodes = [x for x in model.graph.node if x.op_type == "Conv" and x.name in chosen]
+    nodes = [node for node in nodes if node.input[1] in constants]
     means: dict[str, Any] = defaultdict(float)
     for name, value in observed(model, list({node.input[0] for node in nodes}), probes):
         means[name] += value.flatten(2).mean((0, 2)).numpy() / len(probes)

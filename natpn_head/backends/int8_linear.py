@@ -22,20 +22,24 @@ FEWEST_WEIGHTS = 4096
 CONTRIB = "com.microsoft"
 
 
-def quantize_linear(model: Any, probes: list[Tensors]) -> bool:
-    """In place. It says whether there was a layer to rewrite."""
-    if layers := _linear_layers(model.graph):
+def quantize_linear(model: Any, probes: list[Tensors], exact: set[str]) -> bool:
+    """In place, but for the `exact` values. It says whether there was a layer to rewrite."""
+    if layers := _linear_layers(model.graph, exact):
         _rewrite(model, layers, _channel_sizes(model, list(layers), probes))
         remove_unused_nodes(model)
     return bool(layers)
 
 
-def _linear_layers(graph: Any) -> dict[str, list[Any]]:
+def _linear_layers(graph: Any, exact: set[str]) -> dict[str, list[Any]]:
     """The products with a large constant matrix, by the value that they take."""
     shapes, layers = {x.name: x.dims for x in graph.initializer}, defaultdict(list)
     for node in graph.node:
         shape = shapes.get(node.input[1], []) if node.op_type == "MatMul" else []
-        if len(shape) == 2 and shape[0] * shape[1] >= FEWEST_WEIGHTS:
+        if (
+            len(shape) == 2
+            and shape[0] * shape[1] >= FEWEST_WEIGHTS
+            and node.output[0] not in exact
+        ):
             layers[node.input[0]].append(node)
     return layers
 

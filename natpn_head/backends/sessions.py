@@ -52,6 +52,15 @@ def without_outputs(graph: bytes, names: Iterable[str]) -> bytes:
     return bytes(model.SerializeToString())
 
 
+def sources_of(graph: Any, outputs: Iterable[str]) -> set[str]:
+    """The names of all values in an ONNX graph that these outputs are computed from."""
+    needed = {f"out:{name}" for name in outputs}
+    for node in reversed(graph.node):
+        if needed.intersection(node.output):
+            needed.update(node.input)
+    return needed
+
+
 class Session:
     """Runs a graph on the CPU, with as many threads as PyTorch would use."""
 

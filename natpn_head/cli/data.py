@@ -89,7 +89,8 @@ class Data:
                 f"examples, use --task {ANOMALY}."
             )
         if not is_filled and not has_column(records[0], self._label):
-            raise _no_column(records[0], self._label, "--label-column")
+            error = _no_column(records[0], self._label, "--label-column")
+            raise ValueError(f"{error} If it holds only good examples, use --task {ANOMALY}.")
         if not required and all(is_blank(value) for _, value in cells):
             return inputs, None
         if names := self._records.class_names(self._label):
@@ -103,6 +104,11 @@ class Data:
         cells = [cell_of(record, self._label) for record in records]
         cells = [dict(enumerate(names)).get(x, x) for x in cells] if names else cells
         labels = [None if is_blank(cell) else folded(str(cell)) for cell in cells]
+        if self._records.is_folder:  # as in Images/Normal and Images/Anomaly
+            folders = [{*map(folded, Path(record.place).parent.parts)} for record in records]
+            words = {*GOOD} - set.intersection(*folders)
+            if any(deeper := [min(own & words, default=None) for own in folders]):
+                labels = [word or label for word, label in zip(deeper, labels, strict=True)]
         kinds = sorted({label for label in labels if label is not None})
         if not {*kinds} & {*GOOD}:
             if len(kinds) > 1:

@@ -2,11 +2,13 @@
 
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from natpn_head.basics.limits import MAX_ELONGATION, MAX_PIXELS
 from natpn_head.basics.notices import warn
@@ -38,7 +40,7 @@ def open_image(item: Any) -> Image.Image:
             return _as_shown(Image.fromarray(item[..., 0] if item.shape[2:] == (1,) else item))
         if not isinstance(item, str | os.PathLike | bytes):
             raise ValueError(f"it is a {type(item).__name__}, not a PIL image, a path or an array")
-        with Image.open(io.BytesIO(item) if isinstance(item, bytes) else item) as image:
+        with _opened(item) as image:
             return _as_shown(image)
     except (MemoryError, Warning):
         raise
@@ -52,7 +54,7 @@ def shown_size(item: Any) -> tuple[int, int] | None:
         item = item["bytes"] or item["path"]
     try:
         if not isinstance(item, Image.Image):
-            with Image.open(io.BytesIO(item) if isinstance(item, bytes) else item) as image:
+            with _opened(item) as image:
                 return shown_size(image)
         if item.format == "TIFF":  # which turns itself as it loads
             item.load()
@@ -60,6 +62,18 @@ def shown_size(item: Any) -> tuple[int, int] | None:
     except Exception:  # which `open_image` reports
         return None
     return (item.width, item.height) if is_turned else (item.height, item.width)
+
+
+@contextmanager
+def _opened(item: Any) -> Iterator[Image.Image]:
+    """Never by name: Pillow then maps the file, and scrambles a grey TIFF that is to be turned."""
+    with io.BytesIO(item) if isinstance(item, bytes) else Path(item).open("rb") as file:
+        try:
+            image = Image.open(file)
+        except UnidentifiedImageError as error:
+            raise ValueError("cannot identify image file") from error
+        with image:
+            yield image
 
 
 def _as_shown(image: Image.Image) -> Image.Image:

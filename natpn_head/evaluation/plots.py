@@ -151,7 +151,7 @@ def _map(axes: Any, details: Details) -> tuple[str, str]:
     axes.set_axis_off()
     return (
         "Map of the latents",
-        "Near dots are alike; long distances mean little. Colours are true classes, crosses are "
+        "Near dots are alike; long distances mean little. Colours are any true classes, crosses are "
         "unfamiliar inputs, and numbers are the new groups below.",
     )
 

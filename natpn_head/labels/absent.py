@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,7 +46,7 @@ class NoLabels(Labels):
 def check_all_good(labels: list[Any], were_passed: bool) -> None:
     """One label for all rows says nothing. Several may mean that bad examples are among them."""
     kinds = list({repr(x): x for x in labels if not is_missing(x)}.values())
-    if len(kinds) > 1 and were_passed:
+    if were_passed and (len(kinds) > 1 or any(np.ndim(x) for x in kinds)):
         raise ValueError(NO_LABELS)
     if len(kinds) > 1:
         warn(

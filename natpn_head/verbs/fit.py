@@ -13,6 +13,7 @@ from natpn_head.basics import limits
 from natpn_head.basics.notices import warn
 from natpn_head.calibration import DEFAULT_FALSE_ALARM, Calibration, rows_needed, sharpened
 from natpn_head.data.frames import feature_columns
+from natpn_head.data.placements import STRETCHED
 from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Pass
 from natpn_head.encoding.encoder import Encoder
@@ -59,6 +60,8 @@ def fit(
     blank = kind(own_names=encoder.output_names())
     rows = labels_to_learn(source, labels, blank, encoder.keeps_classifier and not train_backbone)
     known = replace(encoder.new_labels(kind, source, rows), names=source.label_names)
+    if known.per_position and rows is not None:
+        _check_masks_fit(encoder, source)
     job = job_of(encoder, context, source, grown(known, rows), rows is not None, groups, run)
     job = replace(job, ids=RowIds.of(source, inputs, ids))
     strays = stray_source(encoder, context, job.labels, unfamiliar, columns)
@@ -94,6 +97,17 @@ def _check_anomaly_fit(
             warn(
                 f"This processor crops away {1 - seen:.0%} of a picture. A defect there cannot be "
                 "found, and the map is 0 there. Resize the whole picture, unless that is meant."
+            )
+
+
+def _check_masks_fit(encoder: Encoder, source: Source) -> None:
+    for item, _ in itertools.islice(source, 1):
+        placement = encoder.placement_of(item, per_position=True)
+        if placement is not None and placement.affine != STRETCHED:
+            warn(
+                "This processor crops, pads or turns a picture, but its mask is only resized, so the "
+                "two may not line up. Unless your masks had the same done to them, use a processor "
+                "that resizes the whole picture."
             )
 
 

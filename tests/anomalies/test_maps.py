@@ -185,7 +185,14 @@ def test_a_per_pixel_head_at_the_pictures_size(task):
 def test_what_a_per_pixel_heads_processor_crops_is_masked():
     crop = transforms.Compose([transforms.CenterCrop(32), transforms.ToTensor()])
     model = natpn.attach(plain_convolutions(), processor=crop, layer="3")
-    model.fit(parts(9), [np.eye(64, dtype=int) | np.tri(64, dtype=int)] * 9, **QUIET)
+    with pytest.warns(UserWarning, match="may not line up"):
+        model.fit(parts(9), [np.eye(64, dtype=int) | np.tri(64, dtype=int)] * 9, **QUIET)
     expected = torch.zeros(1, 64, 96, dtype=torch.bool)
     expected[:, 16:48, 32:64] = True
     assert torch.equal(model.predict(part(0, (96, 64))).at_picture_size().mask, expected)
+
+
+def test_a_random_flip_is_named():
+    flipping = transforms.Compose([transforms.RandomHorizontalFlip(), squashed])
+    with pytest.warns(UserWarning, match="it is random"):
+        assert fitted(timm_model(), flipping).predict(part(99)).anomaly_map

@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import shutil
 
 import numpy as np
 import onnxruntime
@@ -157,6 +158,9 @@ def test_the_command_line_on_folders(tmp_path, monkeypatch, capsys):
     assert run("fit", "model", "flat", "--out", "head")
     assert "--task anomaly" in capsys.readouterr().err
     assert run("fit", "model", "line", "--task", "anomaly", "--out", "head")
+    assert "3 inputs whose label is not good" in capsys.readouterr().err
+    shutil.copytree("line", "deeper/images")
+    assert run("fit", "model", "deeper", "--task", "anomaly", "--out", "head")
     assert "3 inputs whose label is not good" in capsys.readouterr().err
     assert not run("fit", "model", "flat", "--task", "anomaly", "--out", "head")
     assert not run("update", "head", "flat")

@@ -138,7 +138,7 @@ def test_pictures_are_fitted_with_earlier_layers_and_the_shift_signal(backend):
     ours, theirs = (model._head.memory.kept.table for model in (fast, exact))
     for name in ("latent", "layers", "early_statistics", "input_statistics"):
         moved = error(getattr(ours, name), getattr(theirs, name))
-        assert moved < (1e-3 if backend == "onnx" else 0.2)
+        assert moved < (1e-3 if backend == "onnx" or "statistics" in name else 0.2)
     assert (error(ours.latent, theirs.latent) > 1e-3) == (backend == "onnx-int8")
     assert accuracy(fast.predict(fresh), labels) == 1
     assert "accept" not in fast.predict([x.convert("L") for x in fresh]).decision

@@ -41,3 +41,9 @@ def test_a_picture_that_resizing_would_blow_up_is_refused():
     assert open_image(Image.new("L", (1000, 1))).size == (1000, 1)
     with pytest.raises(UnreadableImageError, match="1,000 times as long"):
         open_image(Image.new("L", (2, 60_000)))
+
+
+def test_a_turned_grey_tiff_is_read_from_its_path(tmp_path):
+    pixels = np.arange(12, dtype=np.uint8).reshape(3, 4)
+    Image.fromarray(pixels).save(tmp_path / "a.tif", tiffinfo={274: 6})
+    assert np.array_equal(np.array(open_image(tmp_path / "a.tif"))[..., 0], np.rot90(pixels, -1))
