@@ -46,4 +46,6 @@ def serve(
     from natpn_head.serving import server
 
     with server.reserve(host, port) as listener:  # before the slow work
-        server.run(natpn.load(head, backbone, backend=backend).to(device), listener, options)
+        with server.without_workers():
+            model = natpn.load(head, backbone, backend=backend).to(device)
+        server.run(model, listener, options)

@@ -23,6 +23,7 @@ class Batcher:
         self._waiting: deque[tuple[Question, asyncio.Future[Answer | Exception]]] = deque()
         self._arrival = asyncio.Event()
         self.inputs = self._bytes = 0
+        self.thread = ThreadPoolExecutor(1, "natpn-predict")
 
     def has_room(self, inputs: int, size: int) -> bool:
         return self.inputs + inputs <= self._max_inputs and self._bytes + size <= self._max_bytes
@@ -38,7 +39,7 @@ class Batcher:
     async def run(self) -> None:
         """Until it is cancelled."""
         expected = 0
-        with ThreadPoolExecutor(1, "natpn-predict") as thread:
+        with self.thread as thread:
             while True:
                 await self._gather(expected)
                 taken = self._take()

@@ -33,7 +33,6 @@ class RecentTraffic:
         self._test, self._most = test, most
         self._kept: deque[tuple[Any, int]] = deque()
         self._bytes, self._has_changed, self._tested_at = 0, False, -math.inf
-        self._thread = ThreadPoolExecutor(1, "natpn-drift")
         self._running: asyncio.Future[None] | None = None
         self.latest: Report | None = None
 
@@ -69,7 +68,9 @@ class RecentTraffic:
     async def _run(self, inputs: list[Any]) -> None:
         found: Drift | Exception
         try:
-            found = await asyncio.wrap_future(self._thread.submit(self._test, inputs))
+            # The thread ends with the test, so that its team of workers does too.
+            with ThreadPoolExecutor(1, "natpn-drift") as thread:
+                found = await asyncio.wrap_future(thread.submit(self._test, inputs))
         except Exception as error:
             found = error
         self.latest, self._running = Report(len(inputs), found), None

@@ -1,11 +1,14 @@
 """Binds a port, and runs the routes in uvicorn until a signal comes."""
 
+import gc
 import ipaddress
 import signal
 import socket
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
+import torch
 import uvicorn
 
 from natpn_head.basics.notices import warn
@@ -37,9 +40,24 @@ def reserve(host: str, port: int) -> socket.socket:
     return listener
 
 
+@contextmanager
+def without_workers() -> Iterator[None]:
+    """Runs PyTorch on the calling thread alone.
+
+    OpenMP gives each thread that calls PyTorch a team of workers for life. With more than one
+    team they sleep between operations, and waking them costs up to a quarter of the throughput.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def build_server(model: Predictor, options: Options) -> uvicorn.Server:
     service = Service(model, options)
-    service.warm_up()
+    service.batcher.thread.submit(service.warm_up).result()
     config = uvicorn.Config(
         build_app(service),
         log_level="warning",
@@ -54,6 +72,7 @@ def build_server(model: Predictor, options: Options) -> uvicorn.Server:
 def run(model: Predictor, listener: socket.socket, options: Options) -> None:
     """Returns after SIGTERM or Ctrl+C, once every request that was accepted has its answer."""
     server = build_server(model, options)
+    gc.freeze()  # or each full collection would stall all requests to walk the libraries' objects
     host, port = listener.getsockname()[:2]
     warn_if_exposed(host, options)
     # uvicorn raises the signal again when it is done, which would make a clean stop look failed.
