@@ -30,7 +30,9 @@ def test_learns_and_returns_to_the_prior_far_away(task, recipe):
     truth = y[600:].float()
     assert (near.predictive.log_prob(truth) - far.predictive.log_prob(truth)).mean() > 0.15
     assert share(far, "unfamiliar") == 1
-    assert far.log_evidence.unique().numel() == len(far)
+    # Far rows are still ranked: the evidence has no floor. Two rows may tie in float32 by chance.
+    assert (head.predict(2000 * x[600:]).log_evidence < far.log_evidence).all()
+    assert far.log_evidence.unique().numel() >= len(far) - 3
     if far.probs is not None:
         torch.testing.assert_close(
             far.probs, torch.full_like(far.probs, 0.5 if task == "multilabel" else 1 / 3)
