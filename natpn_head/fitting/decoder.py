@@ -207,6 +207,8 @@ class _Problem:
         diagonal = torch.cat([start.new_tensor([curvature]), curvature * self.variances + penalty])
         units = diagonal.rsqrt()[:, None]
         shares = (weights / weights.sum(1, keepdim=True).clamp(min=1e-9)).to(start.device)
+        # One call of the loss for all folds, since on few rows the calls take most of the time.
+        targets, earlier = (torch.cat([x] * len(start)) for x in (self.targets, self.earlier))
         free = (start / units).requires_grad_()
         optimizer = torch.optim.LBFGS(
             [free], max_iter=iterations, history_size=8, line_search_fn="strong_wolfe"
@@ -215,7 +217,8 @@ class _Problem:
         def objective() -> Tensor:
             free.grad = None
             coefficients = free * units
-            losses = torch.stack([self.losses(x) for x in _predict(self.rotated, coefficients)])
+            outputs = _predict(self.rotated, coefficients).flatten(0, 1)
+            losses = self.family.stage_loss(outputs, targets, earlier).view_as(shares)
             total = (losses * shares).sum() + 0.5 * penalty * coefficients[:, 1:].square().sum()
             total.backward()
             return total.detach()
