@@ -2,13 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs outputs test-lowest
+PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+.PHONY: demo test test-all lint docs outputs test-lowest
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+	$(BIN)/python $(PYTEST) -m "not slow"
+
+test-all: lint
+	$(BIN)/python $(PYTEST)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -23,12 +28,12 @@ docs: $(VENV)/.docs
 outputs: $(VENV)/.test
 	NATPN_WRITE_OUTPUTS=1 $(BIN)/python -m pytest -q tests/test_docs.py -k "run"
 
-# The tests again, on the lowest versions that pyproject.toml allows.
+# All the tests, on the lowest versions that pyproject.toml allows.
 test-lowest:
 	$(PYTHON) -m venv $(VENV)/lowest
 	$(PYTHON) .ci/lowest.py > $(VENV)/lowest/constraints.txt
 	$(VENV)/lowest/bin/python -m pip install -q -c $(VENV)/lowest/constraints.txt -e ".[test]"
-	$(VENV)/lowest/bin/python -m pytest -q -n auto --maxprocesses 4
+	$(VENV)/lowest/bin/python $(PYTEST)
 
 $(VENV)/.docs $(VENV)/.examples $(VENV)/.test: $(VENV)/.%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -10,6 +11,14 @@ settings.load_profile("quick")
 # Tests run side by side, and their tensors are small.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# The libraries leave millions of objects, which every full collection would visit.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, lest one worker is left with them at the end."""
+    longest = ("test_placement.py", "test_ray.py", "test_docs.py", "test_examples.py")
+    items.sort(key=lambda item: item.path.name not in longest)
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import pytest
 import timm
 import tokenizers
 import torch
@@ -19,6 +20,12 @@ TOPICS = {
     "space": ["moon", "star", "mars", "sun", "orbit", "comet", "void", "dust"],
 }
 COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
+
+
+def slow(*cases):
+    """Cases of a parametrized test that `make test` leaves to `make test-all`."""
+    rows = (case if isinstance(case, tuple) else (case,) for case in cases)
+    return [pytest.param(*row, marks=pytest.mark.slow) for row in rows]
 
 
 def blobs(rows=300, width=8, classes=3, seed=0, gap=6.0):

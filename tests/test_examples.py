@@ -5,6 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import timm
+from samples import slow
+
+import natpn_head as natpn
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -16,7 +20,16 @@ def run(tmp_path, monkeypatch):
     return lambda name: runpy.run_path(str(EXAMPLES / f"{name}.py"))
 
 
-def test_demo_flags_the_digits_that_it_never_saw(run):
+@pytest.mark.parametrize("side", [64, *slow(None)])
+def test_demo_flags_the_digits_that_it_never_saw(run, side, monkeypatch):
+    def on_small_pictures(name, attach=natpn.attach):
+        size = {"input_size": (3, side, side), "test_input_size": (3, side, side)}
+        backbone = timm.create_model(f"hf-hub:{name}", pretrained=True)
+        backbone.pretrained_cfg |= size
+        return attach(backbone)
+
+    if side:
+        monkeypatch.setattr(natpn, "attach", on_small_pictures)
     found = run("demo")
     is_taught = found["labels"][found["test"]] < 6
     assert found["flagged"][is_taught].mean() < 0.1 < 0.5 < found["flagged"][~is_taught].mean()
@@ -48,12 +61,14 @@ def test_counts(run):
     assert found["p"].value.tolist() == pytest.approx([1, 8, 60], rel=0.5)
 
 
+@pytest.mark.slow
 def test_pixel_map(run):
     familiarity = run("pixel_map")["p"].familiarity[0]
     assert familiarity.shape == (224, 224)
     assert familiarity[136:168, 104:136].max() < 0.05 < familiarity[:48].median()
 
 
+@pytest.mark.slow
 def test_find_defects(run):
     p = run("find_defects")["p"]
     assert p.decision == ["accept", "unfamiliar", "unfamiliar"]

@@ -3,7 +3,7 @@
 import datasets
 import pandas as pd
 import pytest
-from samples import QUIET, pictures, sentences, task_data, text_model, tokenizer, vision_model
+from samples import QUIET, pictures, sentences, slow, task_data, text_model, tokenizer, vision_model
 from torchvision.datasets import ImageFolder
 
 import natpn_head as natpn
@@ -23,7 +23,7 @@ def attach(backbone=None, **options):
     return natpn.attach(backbone or text_model(), processor=tokenizer(), **options)
 
 
-@pytest.mark.parametrize("first", ["numbers", "strings"])
+@pytest.mark.parametrize("first", ["numbers", *slow("strings")])
 def test_another_order_of_names_changes_nothing(first, tmp_path):
     given = (data_set(ORDER),) if first == "numbers" else (TEXTS, LABELS)
     attach().fit(*given, **QUIET).save_pretrained(tmp_path)

@@ -14,6 +14,7 @@ from samples import (
     mlp,
     pictures,
     sentences,
+    slow,
     task_data,
     text_model,
     tokenizer,
@@ -50,9 +51,9 @@ def served(path, items):
 @pytest.mark.parametrize(
     ("task", "config", "shift"),
     [
-        *((task, None, 0) for task in TASKS),
         ("regression", None, 1e6),
-        ("count", HeadConfig.paper(epochs=2, flow_layers=2, flow="maf"), 0),
+        *slow(*((task, None, 0) for task in TASKS)),
+        *slow(("count", HeadConfig.paper(epochs=2, flow_layers=2, flow="maf"), 0)),
     ],
 )
 def test_a_head_exports_for_every_family(task, config, shift, tmp_path):
@@ -64,6 +65,7 @@ def test_a_head_exports_for_every_family(task, config, shift, tmp_path):
         assert_agrees(tmp_path / "head.onnx", {"features": rows}, head.predict(rows))
 
 
+@pytest.mark.slow
 def test_a_text_model_takes_any_batch_and_length(tmp_path):
     (texts, labels), fresh = sentences(150), sentences(200, seed=1)
     model = natpn.attach(text_model(hidden_size=128), processor=tokenizer()).fit(

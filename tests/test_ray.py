@@ -131,6 +131,7 @@ def test_a_worker_is_killed_and_every_row_comes_once(ray, tmp_path, monkeypatch)
     assert events.get_group("loaded").is_unique
 
 
+@pytest.mark.slow
 def test_fit_on_a_dataset_of_pictures(ray, monkeypatch):
     """It asks for as many workers as there are cores, which must not starve Ray's own tasks."""
     images, labels = pictures(90)

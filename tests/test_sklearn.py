@@ -14,6 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 @pytest.mark.parametrize("kind", [NatPNClassifier, NatPNRegressor])
+@pytest.mark.slow
 def test_scikit_learns_own_checks_pass(kind):
     results = check_estimator(kind(), on_fail=None)
     assert [(x["check_name"], x["exception"]) for x in results if x["status"] == "failed"] == []

@@ -124,6 +124,7 @@ def test_settings_that_cannot_work_are_refused_at_attach(options, message):
         attach(**options)
 
 
+@pytest.mark.slow
 def test_a_graph_carries_the_limit_and_the_prompt(tmp_path):
     import onnxruntime
     import tokenizers

@@ -124,6 +124,7 @@ def test_a_saved_head_needs_no_memory_file_to_predict(original, tmp_path):
     assert ours.to_records() == theirs.to_records()
 
 
+@pytest.mark.slow
 def test_onnx_gives_the_map_from_the_preprocessing_that_it_states(original, tmp_path):
     original.export_onnx(tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")

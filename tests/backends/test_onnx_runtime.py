@@ -145,6 +145,7 @@ def test_pictures_are_fitted_with_earlier_layers_and_the_shift_signal(backend):
     assert_same(fast.predict(fresh, batch_size=1), fast.predict(fresh))
 
 
+@pytest.mark.slow
 def test_int8_has_the_same_scales_however_the_pictures_come():
     backbone, images = vision_model(), pictures(6)[0]
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(backbone))
@@ -165,12 +166,14 @@ def test_convolutions_on_a_series_are_not_clipped():
     assert error(found, backbone[:-1](series).detach()) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_kept_vision_transformer_keeps_its_predictions():
     backbone, images = timm.create_model("test_vit", img_size=32).eval(), torch.randn(30, 3, 32, 32)
     model = natpn.attach(backbone, keep_classifier=True, backend="onnx").fit(images, **QUIET)
     assert model.predict(images).value == backbone(images).argmax(1).tolist()
 
 
+@pytest.mark.slow
 def test_words_get_their_own_answers():
     words = [text.split() for text in TEXTS]
     tags = [[label] * len(row) for row, label in zip(words, LABELS, strict=True)]
@@ -181,6 +184,7 @@ def test_words_get_their_own_answers():
     assert fast.predict(words[:9]).value == exact.predict(words[:9]).value
 
 
+@pytest.mark.slow
 def test_a_decoder_with_rotary_positions_is_read_at_its_last_token():
     backbone = text_model("Llama", num_hidden_layers=1)
     model = natpn.attach(backbone, processor=tokenizer(), backend="onnx")
@@ -245,6 +249,7 @@ def test_a_row_of_nan_or_zeros_harms_no_other():
     assert_same(p[2:], model.predict(X[2:4]))
 
 
+@pytest.mark.slow
 def test_the_command_line_and_the_estimators_take_a_back_end(saved, tmp_path, capsys):
     fitted = NatPNClassifier(Tokens(), backend="onnx-int8").fit(X, Y.numpy())
     assert fitted.model_.backend == "onnx-int8"

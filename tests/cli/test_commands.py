@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import timm
 import torch
-from samples import pictures, sentences, text_model, tokenizer, vision_model
+from samples import pictures, sentences, slow, text_model, tokenizer, vision_model
 
 import natpn_head as natpn
 from natpn_head.cli import main
@@ -173,7 +173,7 @@ def test_help_does_not_import_torch():
     )
 
 
-@pytest.mark.parametrize("verb", ["fit", "update", "predict"])
+@pytest.mark.parametrize("verb", ["update", *slow("fit", "predict")])
 def test_a_killed_command_leaves_the_earlier_result(verb, home, tmp_path):
     head, big, out = (
         shutil.copytree(home / "head", tmp_path / "head"),

@@ -17,6 +17,7 @@ def run(*arguments):
     return stop.value.code or 0
 
 
+@pytest.mark.slow
 def test_directions_from_columns_or_a_cell(tmp_path, capsys):
     text_model().save_pretrained(model := tmp_path / "model")
     tokenizer().save_pretrained(model)

@@ -28,9 +28,18 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 each_maker = pytest.mark.parametrize("maker", ["cuda", "mps"])
 
 
+def is_quick(name, maker):
+    """The stricter rules find most faults. Only where float64 exists does the code differ."""
+    return maker in sweep.STRICTER or name in ("timestamps", "kept prices", "float64 features")
+
+
 @pytest.mark.parametrize(
     ("name", "maker"),
-    [(name, maker) for name, case in sweep.CASES.items() for maker in case.makers],
+    [
+        pytest.param(name, maker, marks=() if is_quick(name, maker) else pytest.mark.slow)
+        for name, case in sweep.CASES.items()
+        for maker in case.makers
+    ],
 )
 def test_the_verbs(name, maker):
     faults = sweep.faults(maker, {name: sweep.CASES[name]})

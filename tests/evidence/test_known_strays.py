@@ -41,6 +41,7 @@ def test_they_outlive_other_verbs_until_they_are_given_a_label():
     assert share(head.update(known, [7] * 30, **QUIET).predict(theirs), "unfamiliar") < 0.2
 
 
+@pytest.mark.slow
 def test_a_model_takes_them_as_raw_inputs_and_exports_them(tmp_path):
     (x, y), known = blobs(300), near_strays(30, 8, 2)
     known[0, 0] = torch.nan

@@ -123,6 +123,7 @@ def test_cones_follow_the_noise():
     assert (half_angle / truth).log().abs().median() < 0.1
 
 
+@pytest.mark.slow
 def test_a_narrow_bundle_and_a_constant():
     x, y = data()
     y = normalize(torch.tensor(UP) + 0.01 * y)
@@ -158,6 +159,7 @@ def test_credible_cones_hold_a_fit_on_more_rows_and_narrow(head):
     assert many.credible_interval(0.9)[1].median() < few.credible_interval(0.9)[1].median()
 
 
+@pytest.mark.slow
 def test_the_report_is_in_degrees(head, tmp_path):
     x, y = data(100, seed=1)
     found, p = head.evaluate(x, y, **QUIET), head.predict(x)
@@ -172,6 +174,7 @@ def test_the_report_is_in_degrees(head, tmp_path):
 
 
 @pytest.mark.parametrize(("dimensions", "noise"), [(3, 0.1), (64, 1.0)])
+@pytest.mark.slow
 def test_audit_finds_the_wrong_directions(dimensions, noise):
     x, y = data(400, dimensions, noise)
     y[:5] *= -1
@@ -181,6 +184,7 @@ def test_audit_finds_the_wrong_directions(dimensions, noise):
     assert np.dot(found[0].suggestion, found[0].label) < -0.5
 
 
+@pytest.mark.slow
 def test_saving_updating_and_joining(head, tmp_path):
     (x, y), (fresh, truth) = data(), data(300, seed=1)
     fit(x[:300], y[:300]).save_pretrained(tmp_path)
@@ -199,6 +203,7 @@ def test_onnx(head, tmp_path):
     np.testing.assert_allclose(value[0], head.predict(x).value, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_gradient_training():
     (x, y), fresh = data(), data(300, seed=1)
     paper = fit(x, y, natpn.HeadConfig.paper(flow_layers=1, epochs=40, learning_rate=1e-2))
@@ -208,6 +213,7 @@ def test_gradient_training():
     assert model.fit(x, y, train_backbone=True, **QUIET).evaluate(*fresh, **QUIET)["mae"] < frozen
 
 
+@pytest.mark.slow
 def test_a_direction_per_position():
     x, y = (part.view(100, 6, -1).clone() for part in data())
     y[:, 0] = -100

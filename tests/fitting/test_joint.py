@@ -15,6 +15,7 @@ from samples import (
     mlp,
     same_weights,
     sentences,
+    slow,
     task_data,
     text_model,
     tokenizer,
@@ -31,7 +32,9 @@ FAST = {"epochs": 16, "backbone_learning_rate": 0.01, "learning_rate": 0.01}
 @pytest.mark.parametrize(
     "config", [HeadConfig(**FAST), HeadConfig.paper(latent_dim=4, **FAST)], ids=["default", "paper"]
 )
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize(
+    "task", ["regression", *slow(*(task for task in TASKS if task != "regression"))]
+)
 def test_training_the_backbone_beats_freezing_it(task, config):
     x, y = task_data(task, 1500, width=24)
     backbone = mlp(24)
@@ -141,6 +144,7 @@ def test_the_cache_never_serves_other_weights_data_or_damage(tmp_path):
     check(x)
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_one_process_result(tmp_path):
     script, launcher = Path(__file__).with_name("launched.py"), ["-m", "torch.distributed.run"]
     launcher += [

@@ -56,6 +56,7 @@ def test_a_loaded_head_is_the_same_head(task, config, tmp_path):
     assert {path.suffix for path in tmp_path.iterdir()} == {".json", ".safetensors", ".md"}
 
 
+@pytest.mark.slow
 def test_a_new_process_predicts_the_same_despite_a_random_pooler(tmp_path):
     text_model("Roberta", "ForMaskedLM").save_pretrained(tmp_path / "base")
     tokenizer().save_pretrained(tmp_path / "base")

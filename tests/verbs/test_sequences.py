@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import settings, strategies
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
-from samples import QUIET, accuracy, weights_of
+from samples import QUIET, accuracy, slow, weights_of
 from torch import nn
 
 import natpn_head as natpn
@@ -170,7 +170,7 @@ class Verbs(RuleBasedStateMachine):
         assert (self.top.guarantees is not None) == self.promised
 
 
-@pytest.mark.parametrize("kind", ["head", "model", "ensemble"])
+@pytest.mark.parametrize("kind", ["model", *slow("head", "ensemble")])
 def test_any_sequence_of_verbs(kind):
     machine = type(kind, (Verbs,), {"kind": kind})
     run_state_machine_as_test(machine, settings=settings(max_examples=10, stateful_step_count=12))
