@@ -4,12 +4,14 @@ BIN := $(VENV)/bin
 
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-all lint docs outputs test-lowest
+.PHONY: demo test pytest test-all lint docs outputs test-lowest
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/demo.py
 
-test: lint
+test: lint pytest
+
+pytest: $(VENV)/.test
 	$(BIN)/python $(PYTEST) -m "not slow"
 
 test-all: lint

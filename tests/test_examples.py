@@ -36,7 +36,7 @@ def test_demo_flags_the_digits_that_it_never_saw(run, side, monkeypatch):
     assert Path("demo.png").stat().st_size > 5000
 
 
-@pytest.mark.parametrize("name", ["wrap_vision", "wrap_text"])
+@pytest.mark.parametrize("name", ["wrap_text", *slow("wrap_vision")])
 def test_the_odd_input_is_flagged(name, run, capsys):
     run(name)
     lines = capsys.readouterr().out.splitlines()

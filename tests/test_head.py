@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from samples import QUIET, TASKS, accuracy, assert_same, blobs, share, targets_for, task_data
+from samples import QUIET, TASKS, accuracy, assert_same, blobs, share, slow, targets_for, task_data
 from sklearn.linear_model import LogisticRegressionCV
 from sklearn.metrics import log_loss, roc_auc_score
 
@@ -64,7 +64,7 @@ def test_matches_a_tuned_probe_and_finds_a_new_class(width):
     assert roc_auc_score(y[600:] < 3, head.predict(x[600:]).log_evidence) > 0.85
 
 
-@pytest.mark.parametrize(("rows", "copies"), [(30, 1), (30, 2), (600, 1), (600, 2)])
+@pytest.mark.parametrize(("rows", "copies"), [(30, 2), (600, 1), *slow((30, 1), (600, 2))])
 @pytest.mark.parametrize("width", [8, 160])
 def test_familiarity_flags_about_five_percent(rows, copies, width):
     rates = []

@@ -115,6 +115,7 @@ def test_errors_are_near_the_noise_and_cones_cover(dimensions, noise):
     assert covered(p.interval(0.5), y) == pytest.approx(0.5, abs=0.08)
 
 
+@pytest.mark.slow
 def test_cones_follow_the_noise():
     x = data(2000)[0]
     noise = 0.05 * (0.5 * x[:, :1]).exp()
@@ -195,6 +196,7 @@ def test_saving_updating_and_joining(head, tmp_path):
     assert len(head.explain(fresh[:2], **QUIET)) == 2
 
 
+@pytest.mark.slow
 def test_onnx(head, tmp_path):
     runtime, x = pytest.importorskip("onnxruntime"), data(9, seed=1)[0]
     x[0] *= 1000
