@@ -48,6 +48,7 @@ ONE_CLASS = [
     ("stackoverflow", "mpnet", 0, 100, 50),
 ]
 SPLITS, TILE_FITS, BUDGET, QUIET = 100, 10, 0.05, {"progress": False}
+PEER_SEEDS = (0, 1, 2)
 CHOICES = {
     "The defaults": None,
     "The nearest patch, not a blend of 8": (patch_memory, "NEIGHBOURS", 1),
@@ -93,6 +94,11 @@ def timed(function: Callable, *arguments: Any, **options: Any) -> tuple[Any, flo
     return function(*arguments, **options), time.perf_counter() - start
 
 
+def mean_and_range(figures: np.ndarray) -> str:
+    spread = f" ({figures.min():.1f} to {figures.max():.1f})" if len(figures) > 1 else ""
+    return f"{figures.mean():.1f}{spread}"
+
+
 def tiles(data: Path) -> dict[str, str]:
     table = read_corpus(data, "magnetic_tile")
     train, test = (
@@ -101,6 +107,15 @@ def tiles(data: Path) -> dict[str, str]:
     )
     good, asked = inputs_of(train), inputs_of(test)
     truth = np.concatenate([np.ravel(Image.open(io.BytesIO(mask))) > 0 for mask in test["mask"]])
+
+    def measured(fit: Callable, predict: Callable, **options: Any) -> list[float]:
+        """Picture AUROC, pixel AUROC, seconds to fit, and milliseconds to predict a picture."""
+        fitting = timed(fit, good, **options)[1]
+        (scores, maps), seconds = timed(predict, asked)
+        pixels = torch.cat([own.flatten() for own in maps])
+        aurocs = auroc(test["label"] != "good", scores), auroc(truth, pixels)
+        return [*aurocs, fitting, 1000 * seconds / len(asked)]
+
     accuracy, speed = [], []
     for name, size in TILE_SIZES.items():
         (backbone, transform), model = backbone_at(name, size), attached(name, size)
@@ -109,18 +124,16 @@ def tiles(data: Path) -> dict[str, str]:
             p = model.predict(pictures, **QUIET)
             return -p.log_evidence, p.anomaly_map
 
-        fit = timed(model.fit, good, groups=train["group"], **QUIET)[1]
-        found = {"NatPN": (fit, *timed(predict, asked))}
+        found = {"NatPN": [measured(model.fit, predict, groups=train["group"], **QUIET)]}
         for method in ("PatchCore", "PaDiM"):
-            peer = Peer(method, name, backbone, transform)
-            found[method] = (timed(peer.fit, good)[1], *timed(peer.predict, asked))
+            peers = (Peer(method, name, backbone, transform, seed) for seed in PEER_SEEDS)
+            found[method] = [measured(peer.fit, peer.predict) for peer in peers]
         model.detach()
-        for method, (fit, (scores, maps), seconds) in found.items():
-            pixels = torch.cat([own.flatten() for own in maps])
-            aurocs = auroc(test["label"] != "good", scores), auroc(truth, pixels)
+        for method, runs in found.items():
+            *aurocs, seconds, milliseconds = np.transpose(runs)
             row = [f"{NAMES[name]}, {size} px", method]
-            accuracy.append([*row, *(f"{x:.1f}" for x in aurocs)])
-            speed.append([*row, f"{fit:.1f} s", f"{1000 * seconds / len(asked):.0f} ms"])
+            accuracy.append([*row, *map(mean_and_range, aurocs)])
+            speed.append([*row, f"{seconds.mean():.1f} s", f"{milliseconds.mean():.0f} ms"])
     return {
         "tiles": markdown(["Backbone", "Method", "Picture AUROC", "Pixel AUROC"], accuracy),
         "tile speed": markdown(["Backbone", "Method", "`fit`", "`predict`, a picture"], speed),

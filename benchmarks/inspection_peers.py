@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import timm
 import torch
 import transformers
@@ -47,11 +48,14 @@ def backbone(name: str, size: int) -> nn.Module:
 
 
 class Peer:
-    def __init__(self, method: str, name: str, ours: nn.Module, transform: Callable) -> None:
+    def __init__(
+        self, method: str, name: str, ours: nn.Module, transform: Callable, seed: int
+    ) -> None:
         from anomalib.models.image.padim.torch_model import PadimModel
         from anomalib.models.image.patchcore.torch_model import PatchcoreModel
 
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
+        np.random.seed(seed)  # PatchCore draws its projection from NumPy's global generator.
         options = {"backbone": name, "layers": list(LAYERS[method, name]), "pre_trained": False}
         self.method, self.transform = method, transform
         self.model: Any = (
