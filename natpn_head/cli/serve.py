@@ -37,10 +37,24 @@ def serve(
     backend: Backend = None,
     device: Device = "cpu",
     backbone: Backbone = None,
+    keep_alive: Annotated[
+        int, typer.Option(min=1, metavar="SECONDS", help="How long an idle connection stays open.")
+    ] = Options.keep_alive_seconds,
+    stop_timeout: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="The longest wait after SIGTERM.")
+    ] = Options.stop_seconds,
 ) -> None:
     """Answer POST /predict over HTTP."""
     token = os.environ.get(TOKEN) if token is None else token
-    options = Options(token, batch_size, max_body * MEGABYTE, max_queue, drift_window)
+    options = Options(
+        token,
+        batch_size,
+        max_body * MEGABYTE,
+        max_queue,
+        drift_window,
+        keep_alive_seconds=keep_alive,
+        stop_seconds=stop_timeout,
+    )
     for module in ("fastapi", "prometheus_client", "uvicorn"):
         require(module, "serve")
     from natpn_head.serving import server

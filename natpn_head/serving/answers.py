@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from natpn_head.backends import BackendError
 from natpn_head.predictor import Predictor
 
 EXPLAINED = ("reason", "signals", "neighbours")
@@ -21,16 +22,21 @@ class Question:
 
 @dataclass(frozen=True)
 class Answer:
-    """`truncated` has the places of the inputs that were cut."""
+    """One request's records, and the places of its inputs that were cut."""
 
     records: list[dict[str, Any]]
     truncated: list[int]
 
 
+def is_bad_input(found: object) -> bool:
+    """Whether this is an error that the client can mend, and not a failure of the server."""
+    return isinstance(found, ValueError) and not isinstance(found, BackendError)
+
+
 def answer_each(
     model: Predictor, batch_size: int, questions: list[Question]
 ) -> list[Answer | Exception]:
-    """If they fail together they are halved, until only those at fault get an error."""
+    """Gives each question its answer or its error. A batch that fails is tried again in halves."""
     try:
         return list(_answer_together(model, batch_size, questions))
     except Exception as error:
@@ -58,7 +64,7 @@ def _answer_together(model: Predictor, batch_size: int, questions: list[Question
 
 
 def strict_json(value: Any) -> str:
-    """With null for NaN and the infinities, which JSON lacks."""
+    """Writes JSON, with null for NaN and the infinities, which JSON lacks."""
     try:
         return json.dumps(value, allow_nan=False)
     except ValueError:

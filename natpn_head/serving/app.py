@@ -9,11 +9,15 @@ from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.exposition import choose_encoder
 
-from natpn_head.serving.answers import strict_json
+from natpn_head.serving.answers import Answer, strict_json
+from natpn_head.serving.connections import DiscardUnreadBody
 from natpn_head.serving.openapi import describe_predict
 from natpn_head.serving.service import Service
+
+# nginx, by default, turns an answer with over 4,096 bytes of headers into a 502.
+MAX_TRUNCATED_BYTES = 3500
 
 Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
@@ -27,33 +31,35 @@ def build_app(service: Service) -> FastAPI:
 
     token, version = service.options.token, metadata.version("natpn-head")
     app = FastAPI(title="natpn-head", version=version, lifespan=lifespan, redoc_url=None)
+    app.add_middleware(DiscardUnreadBody, seconds=service.options.upload_seconds)
     guard = [] if token is None else [Depends(_token_check(token))]
 
     @app.post("/predict", dependencies=guard, openapi_extra=describe_predict(service.kind))
     async def predict(request: Request) -> Response:
         """One record per input. The header Natpn-Truncated lists the inputs that were cut."""
-        answer = await service.predict(request)
-        cut = ",".join(map(str, answer.truncated))
-        return _json(answer.records, headers={"Natpn-Truncated": cut} if cut else None)
+        return _predictions(await service.predict(request))
 
     @app.get("/drift", dependencies=guard)
     async def drift() -> Response:
         """Tests whether the latest inputs have moved from the calibration rows."""
-        if (report := await service.recent.report()) is None:
-            raise HTTPException(409, "No input was answered yet, or --drift-window is 0.")
-        if isinstance(found := report.found, Exception):
-            raise HTTPException(409, str(found))
-        return _json({"inputs": report.inputs, **found.to_records()[0], "signals": found.signals})
+        return _json(await service.drift())
 
+    @app.head("/metrics", dependencies=guard, include_in_schema=False)
     @app.get("/metrics", dependencies=guard, response_class=Response)
-    async def metrics() -> Response:
+    async def metrics(request: Request) -> Response:
         """Decisions, latency and drift, for Prometheus."""
         service.recent.refresh()
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        encode, media_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(service.metrics.registry), media_type=media_type)
 
-    @app.get("/health")
+    @app.head("/health", include_in_schema=False)
+    @app.get("/health", responses={503: {"description": "The model no longer answers."}})
     async def health() -> Response:
-        """Says that the server is up, what it takes, and what its calibration guarantees."""
+        """Says that the model answers, what it takes, and what its calibration guarantees."""
+        if not await service.is_healthy():
+            raise HTTPException(
+                503, "The model no longer answers. Restart the server; see its log."
+            )
         about = {"task": service.model.task, "inputs": service.kind.name}
         return _json({"status": "ok", **about, "guarantees": service.guarantees})
 
@@ -69,7 +75,20 @@ def build_app(service: Service) -> FastAPI:
     return app
 
 
+def _predictions(answer: Answer) -> Response:
+    """The records, with the cut inputs in a header, and in the records too if that overflows."""
+    if not answer.truncated:
+        return _json(answer.records)
+    records, places = answer.records, ",".join(map(str, answer.truncated))
+    if len(places) > MAX_TRUNCATED_BYTES:
+        places, cut = places[:MAX_TRUNCATED_BYTES].rpartition(",")[0], set(answer.truncated)
+        records = [record | {"truncated": row in cut} for row, record in enumerate(records)]
+    headers = {"Natpn-Truncated": places, "Natpn-Truncated-Count": str(len(answer.truncated))}
+    return _json(records, headers=headers)
+
+
 def _token_check(token: str) -> Any:
+    """A dependency that refuses requests without this bearer token."""
     expected = token.strip().encode(errors="surrogateescape")
 
     async def check(credentials: Credentials) -> None:

@@ -1,7 +1,6 @@
 """A bounded queue of requests. Those that wait together go to the model together."""
 
 import asyncio
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,15 +11,16 @@ ROUND_INPUTS = 256
 # A round waits for the clients of the last one, until none has come for this long.
 LULL_SECONDS = 0.002
 
+Reply = asyncio.Future[Answer | Exception]
 Work = Callable[[list[Question]], list[Answer | Exception]]
 
 
 class Batcher:
-    """`work` runs in one thread of its own; all else runs in the event loop."""
+    """Hands waiting questions to `work` in rounds, in one thread. Call it from the event loop."""
 
     def __init__(self, work: Work, max_inputs: int, max_bytes: int) -> None:
         self._work, self._max_inputs, self._max_bytes = work, max_inputs, max_bytes
-        self._waiting: deque[tuple[Question, asyncio.Future[Answer | Exception]]] = deque()
+        self._waiting: dict[Reply, Question] = {}
         self._arrival = asyncio.Event()
         self.inputs = self._bytes = 0
         self.thread = ThreadPoolExecutor(1, "natpn-predict")
@@ -28,29 +28,38 @@ class Batcher:
     def has_room(self, inputs: int, size: int) -> bool:
         return self.inputs + inputs <= self._max_inputs and self._bytes + size <= self._max_bytes
 
-    async def ask(self, question: Question) -> Answer | Exception:
-        future: asyncio.Future[Answer | Exception] = asyncio.get_running_loop().create_future()
-        self._waiting.append((question, future))
+    def submit(self, question: Question) -> Reply:
+        """Queues a question, and gives the future that will hold its answer or its error."""
+        reply: Reply = asyncio.get_running_loop().create_future()
+        self._waiting[reply] = question
         self.inputs += len(question.inputs)
         self._bytes += question.size
         self._arrival.set()
-        return await future
+        return reply
+
+    def withdraw(self, reply: Reply) -> None:
+        """Frees a question's place in the queue, if it is still waiting."""
+        if (question := self._waiting.pop(reply, None)) is not None:
+            self.inputs -= len(question.inputs)
+            self._bytes -= question.size
 
     async def run(self) -> None:
-        """Until it is cancelled."""
+        """Answers one round after another, until it is cancelled."""
         expected = 0
         with self.thread as thread:
             while True:
                 await self._gather(expected)
-                taken = self._take()
-                work = thread.submit(self._work, [question for question, _ in taken])
-                for (_, future), found in zip(taken, await asyncio.wrap_future(work), strict=True):
-                    if not future.cancelled():
-                        future.set_result(found)
+                if taken := self._take():  # all may have been withdrawn meanwhile
+                    work = asyncio.wrap_future(thread.submit(self._work, list(taken.values())))
+                    for reply, found in zip(taken, await work, strict=True):
+                        reply.set_result(found)
                 expected = len(taken) + len(self._waiting)
 
     async def _gather(self, expected: int) -> None:
-        """A lone client never waits. Many would otherwise split into small rounds that alternate."""
+        """Waits for one question, and then briefly for as many as are `expected`.
+
+        Without the second wait, many clients would split into small rounds that alternate.
+        """
         while not self._waiting:
             self._arrival.clear()
             await self._arrival.wait()
@@ -59,12 +68,12 @@ class Batcher:
             seen = len(self._waiting)
             await asyncio.sleep(LULL_SECONDS)
 
-    def _take(self) -> list[tuple[Question, asyncio.Future[Answer | Exception]]]:
-        taken, count = [], 0
+    def _take(self) -> dict[Reply, Question]:
+        """Removes the oldest questions from the queue, enough for one round."""
+        taken, count = {}, 0
         while self._waiting and count < ROUND_INPUTS:
-            question, future = self._waiting.popleft()
-            taken.append((question, future))
+            reply, question = next(iter(self._waiting.items()))
+            self.withdraw(reply)
+            taken[reply] = question
             count += len(question.inputs)
-            self._bytes -= question.size
-        self.inputs -= count
         return taken

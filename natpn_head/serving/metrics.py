@@ -10,8 +10,11 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from natpn_head.calibration import DECISIONS
 from natpn_head.serving.answers import Answer
+from natpn_head.serving.openapi import REFUSALS
 from natpn_head.serving.recent import RecentTraffic
 
+# nginx's status for a request whose client hung up.
+CLIENT_LEFT = 499
 SECONDS = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 DRIFT = {
     "drifted": "1 if recent inputs have moved from the calibration rows.",
@@ -40,6 +43,8 @@ class Metrics:
             Gauge(f"drift_{name}", meaning, **own).set_function(partial(_drift, recent, name))
         for decision in DECISIONS:  # a rate needs the zero before the first count
             self._decisions.labels(decision)
+        for status in (200, CLIENT_LEFT, *REFUSALS):
+            self._requests.labels(status)
 
     def count_refusal(self, status: int) -> None:
         self._requests.labels(status).inc()
@@ -54,7 +59,7 @@ class Metrics:
 
 
 def _drift(recent: RecentTraffic, name: str) -> float:
-    """NaN where it is not known, as is Prometheus' custom."""
+    """One figure of the latest test for drift, or NaN where it is not known."""
     if recent.latest is None or isinstance(recent.latest.found, Exception):
         return math.nan
     value = recent.latest.found.to_records()[0][name]

@@ -16,6 +16,7 @@ FIELDS = {
     "reason": "With explain: why the input got its decision.",
     "signals": "With explain: per signal, the share of familiar inputs that score as low.",
     "neighbours": "With explain: the id, label and similarity of the nearest training rows.",
+    "truncated": "Only if Natpn-Truncated cannot list all cut inputs: whether this one was cut.",
 }
 REFUSALS = {
     401: "The token is missing or wrong.",
@@ -23,6 +24,7 @@ REFUSALS = {
     413: "The body is too large, or has too many inputs.",
     422: "The body or one of its inputs cannot be read.",
     429: "The queue is full.",
+    500: "The model or its back end failed.",
 }
 
 

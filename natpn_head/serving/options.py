@@ -7,15 +7,19 @@ MEGABYTE = 2**20
 
 @dataclass(frozen=True)
 class Options:
-    """`max_body` is in bytes; `max_queue` and `drift_window` count inputs."""
+    """A server's settings. `max_body` is in bytes; `max_queue` and `drift_window` count inputs."""
 
     token: str | None = field(default=None, repr=False)
     batch_size: int = 32
     max_body: int = 16 * MEGABYTE
     max_queue: int = 1024
     drift_window: int = 500
-    # Or one stalled upload could keep a server from ever stopping.
+    # Or stalled uploads would hold their memory for ever.
     upload_seconds: float = 60
+    # A load balancer must close an idle connection first, and Google Cloud's waits for 600 s.
+    keep_alive_seconds: int = 620
+    # Kubernetes kills a process 30 s after SIGTERM.
+    stop_seconds: float = 25
 
     def __post_init__(self) -> None:
         # A secret that is missing often arrives as an empty string.

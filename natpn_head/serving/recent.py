@@ -27,7 +27,7 @@ class Report:
 
 
 class RecentTraffic:
-    """`test` runs in one thread of its own; all else runs in the event loop."""
+    """The `most` latest inputs, which `test` gets in a thread. Call it from the event loop."""
 
     def __init__(self, test: Callable[[list[Any]], Drift], most: int) -> None:
         self._test, self._most = test, most
@@ -45,7 +45,7 @@ class RecentTraffic:
         self._has_changed = True
 
     async def report(self) -> Report | None:
-        """On all that was answered before this call. Callers who come together share a test."""
+        """Tests the inputs kept so far, if there are any. Callers who come together share a test."""
         if self._running is not None:  # it may have missed the latest inputs
             await asyncio.shield(self._running)
         if (running := self._running or self._start()) is not None:
@@ -72,7 +72,7 @@ class RecentTraffic:
             with ThreadPoolExecutor(1, "natpn-drift") as thread:
                 found = await asyncio.wrap_future(thread.submit(self._test, inputs))
         except Exception as error:
-            found = error
+            found, self._has_changed = error, True  # the failure may pass, so try again
         self.latest, self._running = Report(len(inputs), found), None
         self._tested_at = time.monotonic()
 

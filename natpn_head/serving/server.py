@@ -2,9 +2,11 @@
 
 import gc
 import ipaddress
+import os
 import signal
 import socket
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -17,12 +19,9 @@ from natpn_head.serving.app import build_app
 from natpn_head.serving.options import Options
 from natpn_head.serving.service import Service
 
-# Longer than load balancers and clients keep an idle connection, so that they close it first.
-KEEP_ALIVE_SECONDS = 75
-
 
 def reserve(host: str, port: int) -> socket.socket:
-    """A bound socket. It refuses connections until the server is ready."""
+    """Takes the port. Clients that connect before the server is ready wait for it."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(
             host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP
@@ -32,6 +31,7 @@ def reserve(host: str, port: int) -> socket.socket:
             # On Windows the option would let two servers share a port.
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, sys.platform != "win32")
             listener.bind(address)
+            listener.listen()  # until then, Linux would let a second server bind too
             on_failure.pop_all()
     except OSError as error:
         raise OSError(
@@ -56,6 +56,7 @@ def without_workers() -> Iterator[None]:
 
 
 def build_server(model: Predictor, options: Options) -> uvicorn.Server:
+    """Warms the model up, and gives a server that is ready to run."""
     service = Service(model, options)
     service.batcher.thread.submit(service.warm_up).result()
     config = uvicorn.Config(
@@ -64,13 +65,13 @@ def build_server(model: Predictor, options: Options) -> uvicorn.Server:
         access_log=False,
         lifespan="on",
         ws="none",
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_keep_alive=options.keep_alive_seconds,
     )
     return uvicorn.Server(config)
 
 
 def run(model: Predictor, listener: socket.socket, options: Options) -> None:
-    """Returns after SIGTERM or Ctrl+C, once every request that was accepted has its answer."""
+    """Serves until SIGTERM or Ctrl+C, then answers the requests that it has, while time allows."""
     server = build_server(model, options)
     gc.freeze()  # or each full collection would stall all requests to walk the libraries' objects
     host, port = listener.getsockname()[:2]
@@ -78,9 +79,35 @@ def run(model: Predictor, listener: socket.socket, options: Options) -> None:
     # uvicorn raises the signal again when it is done, which would make a clean stop look failed.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
-    listener.listen(server.config.backlog)
     print(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}", file=sys.stderr)
-    server.run([listener])
+    with _stop_deadline(server, options.stop_seconds):
+        server.run([listener])
+
+
+@contextmanager
+def _stop_deadline(server: uvicorn.Server, seconds: float) -> Iterator[None]:
+    """Ends the process if the block still runs `seconds` after the server was told to stop.
+
+    uvicorn's own limit only cancels requests. Python would still wait for the model's threads.
+    """
+    has_stopped = threading.Event()
+
+    def watch() -> None:
+        while not (server.should_exit or has_stopped.wait(0.1)):
+            pass
+        if not has_stopped.wait(seconds):
+            print(
+                f"Stopped with work unfinished after {seconds:g} s; see --stop-timeout.",
+                file=sys.stderr,
+                flush=True,
+            )
+            os._exit(0)
+
+    threading.Thread(target=watch, name="natpn-stop", daemon=True).start()
+    try:
+        yield
+    finally:
+        has_stopped.set()
 
 
 def warn_if_exposed(host: str, options: Options) -> None:

@@ -1,9 +1,9 @@
 """A model behind its queue: takes one request from its headers to an answer or a refusal."""
 
 import asyncio
-import logging
 import time
 from functools import partial
+from typing import Any
 
 from fastapi import HTTPException, Request
 from starlette.requests import ClientDisconnect
@@ -11,17 +11,17 @@ from starlette.requests import ClientDisconnect
 from natpn_head.backends import BackendError
 from natpn_head.encoding.encoder import Backbone
 from natpn_head.predictor import Predictor
-from natpn_head.serving.answers import Answer, Question, answer_each
+from natpn_head.serving.answers import Answer, Question, answer_each, is_bad_input
 from natpn_head.serving.batcher import Batcher
+from natpn_head.serving.connections import wait_for_hang_up
+from natpn_head.serving.health import Health, log
 from natpn_head.serving.inputs import kind_of, parse_body
-from natpn_head.serving.metrics import Metrics
+from natpn_head.serving.metrics import CLIENT_LEFT, Metrics
 from natpn_head.serving.options import Options
 from natpn_head.serving.recent import RecentTraffic
 
 # The queue holds at most the bytes of this many requests of the largest size.
 QUEUED_BODIES = 16
-
-log = logging.getLogger("uvicorn.error")
 
 
 class Service:
@@ -33,10 +33,11 @@ class Service:
         drift = partial(model.drift, batch_size=options.batch_size, progress=False)
         self.recent = RecentTraffic(drift, options.drift_window)
         self.metrics = Metrics(lambda: self.batcher.inputs, self.recent)
+        self.health = Health(model, self._encoder.device)
         self.guarantees = model.guarantees
 
     def warm_up(self) -> None:
-        """So that the first request does not pay for what is loaded on first use."""
+        """Runs the model on made-up inputs, so that the first request need not wait for its set-up."""
         if not isinstance(self._encoder, Backbone):
             return
         inputs = self._encoder.adapter.made_up_inputs() or ["A text."] * (self.kind.name == "texts")
@@ -50,22 +51,51 @@ class Service:
                 continue  # made-up inputs need not suit every model
 
     async def predict(self, request: Request) -> Answer:
+        """Answers a request to /predict, or raises the `HTTPException` that refuses it."""
         start = time.perf_counter()
-        question = self._question(await self._body(request))
-        found = await self.batcher.ask(question) if question.inputs else Answer([], [])
-        if isinstance(found, ValueError) and not isinstance(found, BackendError):
-            raise HTTPException(422, str(found))
+        try:
+            question = self._question(await self._body(request))
+            found = await self._ask(question, request) if question.inputs else Answer([], [])
+        except ClientDisconnect as error:
+            raise HTTPException(CLIENT_LEFT, "The client hung up.") from error
         if isinstance(found, Exception):
-            log.error("The model failed on a request.", exc_info=found)
-            raise HTTPException(
-                500, f"The model failed with a {type(found).__name__}; see the server's log."
-            )
+            raise HTTPException(422, str(found)) if is_bad_input(found) else _failure(found)
         self.recent.add(question.inputs)
         self.metrics.count_answer(found, time.perf_counter() - start)
         return found
 
+    async def drift(self) -> dict[str, Any]:
+        """Answers a request to /drift, or raises the `HTTPException` that refuses it."""
+        if (report := await self.recent.report()) is None:
+            raise HTTPException(409, "No input was answered yet, or --drift-window is 0.")
+        if isinstance(found := report.found, Exception):
+            # A head that has no rows to compare with says so in a plain RuntimeError.
+            if is_bad_input(found) or type(found) is RuntimeError:
+                raise HTTPException(409, str(found))
+            raise _failure(found)
+        return {"inputs": report.inputs, **found.to_records()[0], "signals": found.signals}
+
+    async def is_healthy(self) -> bool:
+        """Whether the model can answer. A broken one is tried again, since it may have recovered."""
+        if self.health.is_broken:
+            await asyncio.wrap_future(self.batcher.thread.submit(self.health.check))
+        return not self.health.is_broken
+
+    async def _ask(self, question: Question, request: Request) -> Answer | Exception:
+        """Waits for the model. If the client hangs up first, its question leaves the queue."""
+        reply = self.batcher.submit(question)
+        hang_up = asyncio.create_task(wait_for_hang_up(request.receive))
+        try:
+            await asyncio.wait((reply, hang_up), return_when=asyncio.FIRST_COMPLETED)
+            if hang_up.done():
+                raise ClientDisconnect
+            return reply.result()
+        finally:
+            hang_up.cancel()
+            self.batcher.withdraw(reply)
+
     async def _body(self, request: Request) -> bytes:
-        """What the headers already rule out is refused unread."""
+        """Reads the body, unless the headers already show that it is too large or has no room."""
         declared, body = int(request.headers.get("content-length", 0)), bytearray()
         self._require_size(declared)
         self._require_room(1, declared)
@@ -74,7 +104,7 @@ class Service:
                 async for chunk in request.stream():
                     body += chunk
                     self._require_size(len(body))
-        except (TimeoutError, ClientDisconnect) as error:
+        except TimeoutError as error:
             message = f"The body did not arrive within {self.options.upload_seconds:g} s."
             raise HTTPException(408, message, {"Connection": "close"}) from error
         return bytes(body)
@@ -109,4 +139,13 @@ class Service:
 
     def _answer(self, questions: list[Question]) -> list[Answer | Exception]:
         self.metrics.batches.observe(sum(len(question.inputs) for question in questions))
-        return answer_each(self.model, self.options.batch_size, questions)
+        answers = answer_each(self.model, self.options.batch_size, questions)
+        self.health.observe(questions, answers)
+        return answers
+
+
+def _failure(error: Exception) -> HTTPException:
+    """Logs a failure of the model, and gives the 500 for it."""
+    log.error("The model failed on a request.", exc_info=error)
+    name = type(error).__name__
+    return HTTPException(500, f"The model failed with a {name}; see the server's log.")

@@ -37,9 +37,9 @@ class Client(httpx.Client):
         (found,) = [x.value for x in samples if (x.name, x.labels) == (f"natpn_{name}", labels)]
         return found
 
-    def wait_for(self, name, value):
+    def wait_for(self, name, value, **labels):
         deadline = time.monotonic() + PATIENCE
-        while self.metric(name) != value:
+        while self.metric(name, **labels) != value:
             assert time.monotonic() < deadline
             time.sleep(0.01)
 
@@ -70,7 +70,6 @@ def serve(connect):
 
         def start(model, **options):
             listener = stack.enter_context(reserve("127.0.0.1", 0))
-            listener.listen()
             server = build_server(model, Options(**options))
             thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"

@@ -7,12 +7,13 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 
 import pytest
 
 from natpn_head.cli import main
 from natpn_head.serving.options import Options
-from natpn_head.serving.server import warn_if_exposed
+from natpn_head.serving.server import reserve, warn_if_exposed
 
 # The command, with a `predict` that waits for a line on standard input.
 HELD = """
@@ -72,6 +73,35 @@ def test_sigterm_finishes_what_was_accepted(head, rows, connect, tmp_path):
             server.kill()
     assert [each.result().json()[0]["value"] for each in asked] == [0, 1, 2] * 3
     assert (server.returncode, complaints) == (0, "")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM to catch")
+def test_sigterm_ends_a_server_whose_clients_and_model_have_stalled(head, rows, tmp_path):
+    head.save_pretrained(tmp_path)
+    flags = ["--port", "0", "--stop-timeout", "0.5", "--keep-alive", "1"]
+    command = [sys.executable, "-c", HELD, "serve", tmp_path, *flags]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, text=True, **pipes) as server, ExitStack() as stack:
+        stack.callback(server.kill)
+        address = ("127.0.0.1", int(server.stderr.readline().rpartition(":")[2]))
+        idle, uploading, waiting = (
+            stack.enter_context(socket.create_connection(address, timeout=60)) for _ in range(3)
+        )
+        idle.sendall(b"HEAD /health HTTP/1.1\r\nHost: here\r\n\r\n")
+        assert idle.makefile("rb").read().startswith(b"HTTP/1.1 200")  # until the server closes it
+        body = json.dumps({"inputs": rows[:1]})
+        request = f"POST /predict HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        uploading.sendall(request[:-1])
+        waiting.sendall(request)
+        assert server.stdout.readline() == "held\n"
+        server.terminate()
+        assert server.wait(60) == 0
+        assert "unfinished after 0.5 s" in server.stderr.read()
+
+
+def test_a_port_is_taken_before_the_model_is_loaded():
+    with reserve("127.0.0.1", 0) as first, pytest.raises(OSError, match="another --port"):
+        reserve(*first.getsockname())
 
 
 def test_a_mistake_gets_one_line(head, capsys, monkeypatch, tmp_path):

@@ -142,6 +142,18 @@ def test_a_text_that_is_cut_is_named(serve, reader):
     assert client.metric("truncated_total") == 2
 
 
+def test_many_cut_texts_fit_a_proxys_buffer_and_all_are_named(serve, reader):
+    cut = [row % 20 != 3 for row in range(1200)]
+    client = serve(reader, max_queue=1200, drift_window=0)
+    response = client.ask(["egg " * 99 if is_cut else "tea" for is_cut in cut])
+    assert sum(len(name) + len(value) + 4 for name, value in response.headers.raw) < 4000
+    listed = [int(place) for place in response.headers["natpn-truncated"].split(",")]
+    assert len(listed) > 800
+    assert listed == np.flatnonzero(cut)[: len(listed)].tolist()
+    assert int(response.headers["natpn-truncated-count"]) == sum(cut)
+    assert [record["truncated"] for record in response.json()] == cut
+
+
 def test_explanations(serve, reader):
     texts = ["tea cake soup", "moon star"]
     expected = [

@@ -1,12 +1,15 @@
 """The queue, the limits, the token, and the routes beside /predict."""
 
+import http.client
 import json
 import math
 import socket
+from contextlib import closing
 
 import pytest
 import torch
 
+from natpn_head.backends import BackendError
 from natpn_head.serving import recent
 
 
@@ -52,6 +55,47 @@ def test_a_full_queue_refuses_at_once(serve, hold, head, rows):
     assert [values(each.result()) for each in accepted] == [[0], [0, 1, 2], [0]]
     assert values(client.ask(rows[:4])) == [0, 1, 2, 0]
     assert client.metric("requests_total", status="429") == 2
+
+
+def test_requests_whose_clients_hung_up_are_dropped(serve, hold, head, rows):
+    client, gate = serve(head, max_queue=3), hold(head, "predict")
+    lines = [http.client.HTTPConnection("127.0.0.1", client.base_url.port) for _ in range(4)]
+    for line in lines:  # the first reaches the model, and the others fill the queue
+        line.request("POST", "/predict", json.dumps({"inputs": rows[:1]}))
+        assert gate.reached.wait(60)
+    client.wait_for("waiting_inputs", 3)
+    for line in lines:
+        line.close()
+    client.wait_for("requests_total", 4, status="499")
+    asked = client.ask_later(rows[:3])
+    client.wait_for("waiting_inputs", 3)
+    gate.opened.set()
+    assert (values(asked.result()), gate.sizes) == ([0, 1, 2], [1, 3])
+    assert client.metric("requests_total", status="200") == 1
+    assert client.get("/drift").json()["inputs"] == 3
+
+
+def test_a_refusal_reaches_a_client_that_sends_all_before_it_reads(serve, head):
+    port, body = serve(head, token="sesame", max_body=1000).base_url.port, b" " * 2**24
+    for path, token, sent, status in (
+        ("/predict", "sesame", body, 413),
+        ("/predict", "sesame", iter([body]), 413),
+        ("/predict", "wrong", body, 401),
+        ("/predicts", "sesame", body, 404),
+        ("/health", "sesame", body, 405),
+    ):
+        with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as line:
+            headers = {"Authorization": f"Bearer {token}", "Connection": "close"}
+            line.request("POST", path, sent, headers)
+            response = line.getresponse()
+            assert (response.status, list(json.load(response))) == (status, ["detail"])
+
+
+def test_a_refused_body_is_not_awaited_for_ever(serve, head):
+    port = serve(head, max_body=10, upload_seconds=0.05).base_url.port
+    with socket.create_connection(("127.0.0.1", port), timeout=60) as line:
+        line.sendall(b"POST /predict HTTP/1.0\r\nContent-Length: 99\r\n\r\n")
+        assert line.makefile("rb").read().startswith(b"HTTP/1.1 413")
 
 
 def test_the_queue_is_bounded_in_bytes_too(serve, hold, head, rows, monkeypatch):
@@ -119,6 +163,41 @@ def test_a_failure_is_json_and_the_server_goes_on(broken, serve, head, rows, mon
     assert client.metric("requests_total", status="500") == 1
 
 
+def raising(error):
+    def fail(*_, **__):
+        raise error
+
+    return fail
+
+
+def test_a_back_end_that_fails_is_not_the_clients_fault(serve, head, rows, monkeypatch):
+    monkeypatch.setattr(head, "drift", raising(BackendError("No memory.")))
+    client = serve(head)
+    assert (client.ask(rows).status_code, client.get("/drift").status_code) == (200, 500)
+    for error, status in ((ValueError("No good."), 422), (BackendError("No memory."), 500)):
+        monkeypatch.setattr(head, "predict", raising(error))
+        assert client.ask(rows[:1]).status_code == status
+
+
+def test_health_fails_while_the_model_answers_nothing(serve, head, rows, monkeypatch):
+    client, predict = serve(head), head.predict
+    assert client.ask(rows[:1]).status_code == 200
+    with monkeypatch.context() as patch:
+        patch.setattr(head, "predict", lambda x, **_: predict(x) if len(x) == 1 else 1 / 0)
+        assert (client.ask(rows[:2]).status_code, client.get("/health").status_code) == (500, 200)
+        patch.setattr(head, "predict", raising(RuntimeError("The device is lost.")))
+        assert (client.ask(rows[:1]).status_code, client.head("/health").status_code) == (500, 503)
+        assert "Restart" in client.get("/health").json()["detail"]
+    assert client.get("/health").status_code == 200
+
+
+def test_health_fails_if_the_first_request_breaks_the_device(serve, head, rows, monkeypatch):
+    client, lost = serve(head), raising(RuntimeError("The device is lost."))
+    monkeypatch.setattr(head, "predict", lost)
+    monkeypatch.setattr(torch.Tensor, "item", lost)
+    assert (client.ask(rows[:1]).status_code, client.get("/health").status_code) == (500, 503)
+
+
 def test_the_token(serve, head, rows):
     client = serve(head, token="sésame\n")
     for header in (b"Bearer", b"Bearer sesame", "Basic sésame".encode(), b"Bearer \xff", b""):
@@ -149,7 +228,19 @@ def test_health_and_openapi(serve, head, rows):
         for part in (route["requestBody"], route["responses"]["200"])
     )
     assert asked["properties"]["inputs"]["items"] == {"type": "array", "items": {"type": "number"}}
-    assert set(given["items"]["properties"]) == set(client.ask(rows[:1], explain=True).json()[0])
+    record = client.ask(rows[:1], explain=True).json()[0]
+    assert set(given["items"]["properties"]) == {*record, "truncated"}
+
+
+def test_probes_and_scrapers_get_what_they_ask_for(serve, head):
+    client = serve(head)
+    assert [client.head(path).status_code for path in ("/health", "/metrics")] == [200, 200]
+    for kind in ("text/plain; version=0.0.4", "application/openmetrics-text; version=1.0.0"):
+        scraped = client.get("/metrics", headers={"Accept": kind})
+        assert scraped.headers["content-type"].startswith(kind)
+        assert scraped.text.endswith("# EOF\n") == ("openmetrics" in kind)
+    for status in ("200", "401", "408", "413", "422", "429", "499", "500"):
+        assert client.metric("requests_total", status=status) == 0
 
 
 def test_metrics_count_decisions_and_time(serve, head, rows):
