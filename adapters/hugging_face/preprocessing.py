@@ -137,11 +137,17 @@ class Preprocessor:
         elif encoder:
             self._processor("text")
             texts.warn_of_unread_texts(raw[0])
-            fresh = encoder.words(raw) if per_position else encoder.texts(raw)
+            fresh = encoder.words(raw, self._tag_names()) if per_position else encoder.texts(raw)
         else:
             fresh = [self._encode_media(item, modality, per_position) for item in raw]
         remaining = iter(fresh)
         return [row or next(remaining) for row in rows]
+
+    def _tag_names(self) -> list[str]:
+        """The names of a kept tagger's outputs; empty for any other model."""
+        adapter = self._adapter
+        is_tagger = adapter.keep_classifier and adapter.predicts_per_position()
+        return [str(name) for name in adapter.output_names()] if is_tagger else []
 
     def _through_function(self, item: Any, prompt: str) -> Any:
         """The caller's own function gives ids, or a dict with `input_ids`, for one text."""
@@ -326,4 +332,5 @@ def _guess_modality(item: Any) -> str:
         return (
             "image" if Path(item[-16:]).suffix.lower() in Image.registered_extensions() else "text"
         )
-    return "text" if _is_numeric(item) and np.ndim(item) == 1 else "image"
+    is_ids = _is_numeric(item) and np.ndim(item) == 1
+    return "text" if is_ids or texts.is_pair(item) else "image"

@@ -3,16 +3,16 @@
 import itertools
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from natpn_adapters.hugging_face import windows
+from natpn_adapters.hugging_face import tags, windows
 from natpn_adapters.items import column_of
 from natpn_head.adapter import Encoded
 from natpn_head.basics.notices import warn
@@ -67,7 +67,11 @@ def words_of(item: Any) -> list[str] | None:
 
 @dataclass(frozen=True)
 class TextEncoder:
-    """Without a tokenizer, `closing_ids` are the tokens that may end ready ids."""
+    """Turns texts into rows of at most `limit` tokens, or with `chunks` into windows of that size.
+
+    Without a tokenizer, `closing_ids` are the tokens that may end ready ids. `keeps_start` cuts a
+    text's end whichever side the tokenizer prefers, since labels line up with the first words.
+    """
 
     tokenizer: Any
     limit: int
@@ -75,6 +79,7 @@ class TextEncoder:
     prompt: str = ""
     lower_case: bool = False
     closing_ids: tuple[int, ...] = ()
+    keeps_start: bool = False
 
     def texts(self, items: Sequence[Any]) -> list[Encoded]:
         pairs = [_pair(item) for item in items]
@@ -119,14 +124,43 @@ class TextEncoder:
         )
         return pad not in (None, *others) and pad in (int(ids[0]), int(ids[-1]))
 
-    def words(self, items: Sequence[Any]) -> list[Encoded]:
-        """Each word is represented by its first token."""
+    def words(self, items: Sequence[Any], tag_names: Sequence[str] = ()) -> list[Encoded]:
+        """Rows with a position per word. `tag_names` are the outputs of a kept tagger, if any."""
         found = [words_of(item) for item in items]
         sentences = [words for words in found if words is not None]
         if not getattr(self.tokenizer, "is_fast", False) or len(sentences) < len(found):
             raise ValueError(
                 "Labels per word need a fast tokenizer, and a text or a list of words per row."
             )
+        given = [column_of(item, TEXT_COLUMNS) for item in items]
+        is_raw = [bool(tag_names) and isinstance(text, str) for text in given]
+        raw = self._tagged_texts(list(itertools.compress(given, is_raw)), tag_names)
+        split = self._split_texts(
+            [x for x, skip in zip(sentences, is_raw, strict=True) if not skip]
+        )
+        return [next(raw if is_text else split) for is_text in is_raw]
+
+    def _tagged_texts(self, texts: list[str], tag_names: Sequence[str]) -> Iterator[Encoded]:
+        """Tokenizes each text as it stands, so that a kept tagger gives its own tags."""
+        prompt, cuts_right = self._plain(self.prompt), replace(self, keeps_start=True)
+        plain = [prompt + self._plain(cuts_right._clipped(text)) for text in texts]
+        rows, batch = cuts_right._tokenize([plain])
+        for row, text, encoding in zip(rows, plain, batch.encodings, strict=True):
+            words = tags.parts_of_words(text, len(prompt), encoding)
+            while row.truncated and words and not words[-1]:
+                words.pop()
+            if len(encoding) > self.limit:
+                whole = Encoded(row.tensors, torch.arange(len(encoding)))
+                row = windows.split(whole, *self._body(encoding.ids), self.limit)
+                moved = cast(Tensor, row.positions).tolist()
+                words = [[p._replace(token=moved[p.token]) for p in parts] for parts in words]
+            positions = torch.tensor(tags.usual_tokens(words), dtype=torch.long)
+            yield tags.TaggedText(
+                row.tensors, positions, row.truncated, words=words, tag_names=tag_names
+            )
+
+    def _split_texts(self, sentences: list[list[str]]) -> Iterator[Encoded]:
+        """Tokenizes lists of words. Each word is read at its first token."""
         # Byte-level tokenizers mark a word's start by its space, which splitting has removed.
         is_bytes = "ByteLevel" in repr(self.tokenizer.backend_tokenizer.pre_tokenizer)
         space = " " if is_bytes and not getattr(self.tokenizer, "add_prefix_space", False) else ""
@@ -134,8 +168,7 @@ class TextEncoder:
         spaced = [
             [space + self._plain(w) for w in lead + words[:most]] or [""] for words in sentences
         ]
-        rows, batch = self._tokenize([spaced], is_split_into_words=True)
-        aligned = []
+        rows, batch = replace(self, keeps_start=True)._tokenize([spaced], is_split_into_words=True)
         for place, (row, words) in enumerate(zip(rows, sentences, strict=True)):
             owners = [None if w is None else w - len(lead) for w in batch.word_ids(place)]
             own = [(t, word) for t, word in enumerate(owners) if word is not None and word >= 0]
@@ -148,8 +181,7 @@ class TextEncoder:
             row = Encoded(row.tensors, torch.tensor(positions, dtype=torch.long), is_cut)
             if len(owners) > self.limit:
                 row = windows.split(row, own[0][0], own[-1][0] + 1, self.limit)
-            aligned.append(row)
-        return aligned
+            yield row
 
     def prompt_tokens(self) -> int:
         """With the special tokens before it, as sentence-transformers counts them."""
@@ -204,7 +236,7 @@ class TextEncoder:
 
     @property
     def _cuts_left(self) -> bool:
-        return getattr(self.tokenizer, "truncation_side", None) == "left"
+        return not self.keeps_start and getattr(self.tokenizer, "truncation_side", None) == "left"
 
     @cached_property
     def _edges(self) -> tuple[list[int], list[int]]:
@@ -228,7 +260,7 @@ class TextEncoder:
     def _call(self, *columns: Any, **options: Any) -> Any:
         with _tokenizing:
             side = self.tokenizer.truncation_side
-            if options.get("is_split_into_words"):  # labels line up with the first words
+            if self.keeps_start:
                 self.tokenizer.truncation_side = "right"
             try:
                 return self.tokenizer(*columns, verbose=False, **options)
@@ -266,14 +298,23 @@ def _longest_run(is_special: list[int]) -> tuple[int, int]:
     return int(marks[longest]), int(marks[longest + 1]) - 1
 
 
+def is_pair(item: Any) -> bool:
+    """Whether an input is two texts side by side, such as (query, passage)."""
+    is_row = isinstance(item, tuple | list) or (isinstance(item, np.ndarray) and item.ndim == 1)
+    return is_row and len(item) == 2 and all(isinstance(text, str) for text in item)
+
+
 def _pair(item: Any) -> tuple[str, ...]:
+    """An input's one or two texts."""
+    if is_pair(item):
+        return tuple(item)
     text = column_of(item, TEXT_COLUMNS)
     second = item.get("text_pair") if isinstance(item, Mapping) else None
     second = None if second != second else second  # a frame's empty cell
     if not isinstance(text, str) or not isinstance(second, str | None):
         found = f"has the columns {list(text)}" if isinstance(text, Mapping) else f"is {item!r:.60}"
         raise ValueError(
-            f'This input {found}. Give a string, or {{"text": ..., "text_pair": ...}}.'
+            f'This input {found}. Give a string, a tuple of two, or {{"text": ..., "text_pair": ...}}.'
         )
     return (text,) if second is None else (text, second)
 

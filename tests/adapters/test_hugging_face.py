@@ -117,6 +117,17 @@ def test_pairs_and_data_sets():
     pair = {"text": TEXTS[0], "text_pair": TEXTS[1]}
     for inputs in (pair, [pair, {"text": "tea"}], {name: [text] for name, text in pair.items()}):
         torch.testing.assert_close(model.embed(inputs)[:1], truth)
+    both = (TEXTS[0], TEXTS[1])
+    for inputs in (
+        [both, "tea"],
+        [list(both)],
+        np.array([both]),
+        iter([both]),
+    ):
+        torch.testing.assert_close(model.embed(inputs)[:1], truth)
+    assert len(model.predict(both)) == 2
+    labelled = [((text, "tea"), label) for text, label in zip(TEXTS, LABELS, strict=True)]
+    assert {*attach(backbone).fit(labelled, **QUIET).classes} == {*LABELS}
     with pytest.raises(ValueError, match="Row 1: This input is None"):
         model.predict(["tea", None])
     assert len(model.predict(["", "half an emoji \ud83d"])) == 2
