@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from parts import part
+from released_kinds import KINDS, answers_of_kind
 from safetensors.torch import load_file
 from samples import QUIET, TASKS, answers_of, sentences, text_model, tokenizer
 
@@ -20,7 +21,28 @@ every_fixture = pytest.mark.parametrize(
 
 
 def test_every_task_has_a_fixture():
-    assert set(TASKS) < {fixture.stem for fixture in FIXTURES}
+    saved = {json.loads(x.read_text())["task"] for x in ROOT.glob("format-2/*/natpn_config.json")}
+    assert saved == {*TASKS, "direction", "anomaly"}
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_every_released_kind_of_head_answers_as_it_did_and_can_learn(name, tmp_path):
+    model = natpn.load(ROOT / "format-2" / name)
+    found = answers_of_kind(model, name)
+    recorded = load_file(ROOT / "format-2" / f"{name}.answers.safetensors")
+    # Processors round sums differently, and a log density is a difference of large ones.
+    for own in {"log_evidence", "anomaly_map"} & set(recorded):
+        torch.testing.assert_close(found[own], recorded.pop(own), rtol=0.02, atol=0.1)
+    torch.testing.assert_close({n: found[n] for n in recorded}, recorded, rtol=2e-3, atol=2e-3)
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(answers_of_kind(natpn.load(tmp_path), name), found, rtol=0, atol=0)
+    inputs, labels = KINDS[name].rows(6, 9)
+    if not model.guarantees:
+        model.calibrate(*KINDS[name].rows(20, 8), **QUIET)
+    assert 0 < model.drift(inputs, **QUIET).p_value <= 1
+    if hasattr(model, "update"):
+        model.update(inputs, labels, **QUIET)
+        assert not torch.equal(answers_of_kind(model, name)["log_evidence"], found["log_evidence"])
 
 
 @every_fixture
