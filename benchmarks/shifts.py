@@ -69,7 +69,7 @@ def batches(data: Path) -> str:
                 drift.compare(reference, drift.signals_of(family, own.take(batch)), 0.05)
             )
         by_signal = [
-            np.mean([signal in result.moved for result in results]) for signal in reference
+            np.mean([signal in result.moved for result in results]) for signal in reference.blocks
         ]
         rows.append(
             [
@@ -85,7 +85,7 @@ def batches(data: Path) -> str:
             for o in orders
         ]
         alarms.append(f"{np.mean([(c != 0).float().mean() for c in codes]):.1%} with {count:,}")
-    table = markdown(["CIFAR-10: batches of 100", "Drifted", *reference], rows)
+    table = markdown(["CIFAR-10: batches of 100", "Drifted", *reference.blocks], rows)
     flagged = f"{' and '.join(alarms)} calibration rows"
     return f"{table}\n\nOver 100 splits at a budget of 5%, both signals together flag {flagged}."
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from natpn_head.basics.notices import warn
 from natpn_head.data.placements import Placement
@@ -212,7 +213,9 @@ class Adapter(nn.Module, ABC):
 
         def outline(module: nn.Module) -> tuple[object, ...]:
             shapes = {name: tensor.shape for name, tensor in module.state_dict().items()}
-            return shapes, {name: type(inner) for name, inner in module.named_modules()}
+            return shapes, {
+                name: type_before_parametrizations(inner) for name, inner in module.named_modules()
+            }
 
         return outline(rebuilt) == outline(self.backbone)
 

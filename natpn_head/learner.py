@@ -105,11 +105,14 @@ class Learner(Predictor):
     ) -> Self:
         """Adds rows, and any new classes, without the old inputs. It voids the guarantees.
 
+        A new row replaces at most one remembered row, and a warning says how many were replaced.
+
         Args:
-            inputs: The new inputs. One that the head already has takes its new label.
+            inputs: The new inputs. Without ids, one that the head has once takes its new label.
             labels, groups: As in `fit`.
-            ids: As in `fit`. A row replaces the one that has its id.
-            unfamiliar: More inputs that must be refused. With them, `inputs` may be empty.
+            ids: As in `fit`. A row replaces the one that has its id; under a new id it is added.
+            unfamiliar: More inputs that must be refused. With them, `inputs` may be empty, and
+                then `ids` and `groups` are theirs, for `forget`.
             batch_size, progress: As in `predict`.
 
         >>> head.update(features + 20, ["far"] * len(features)).classes
@@ -158,13 +161,13 @@ class Learner(Predictor):
         return self
 
     def forget(self, ids: Any = None, groups: Any = None) -> Self:
-        """Drops training rows and fits again. Save over the old folder to clear that too.
+        """Drops training rows and strays, and fits again. Save over the old folder to clear that too.
 
         It warns where a trace may stay, as in a backbone that was trained.
 
         Args:
             ids: One row's id, or several.
-            groups: One group, or several, as given to `fit` or `update`.
+            groups: One group, or several, as given to `fit` or `update`. 3, 3.0 and "3" are one.
 
         >>> len(head.forget(ids=[0, 1]).audit())
         98

@@ -80,6 +80,7 @@ class Predictor(nn.Module, ABC):
         inputs: Any,
         labels: Any = None,
         *,
+        groups: Any = None,
         false_alarm: float = 0.05,
         max_error: float | None = None,
         batch_size: int = 32,
@@ -90,6 +91,8 @@ class Predictor(nn.Module, ABC):
         Args:
             inputs: Familiar inputs that `fit` never saw.
             labels: Theirs. `max_error`, label sets and intervals need them.
+            groups: One value per input, such as its user. `max_error` and `drift` then allow for
+                how alike the rows of one group are.
             false_alarm: The greatest share of familiar inputs to call "unfamiliar" or "shifted".
             max_error: The greatest error rate among accepted inputs, with 90% confidence.
             batch_size, progress: As in `predict`.
@@ -99,12 +102,18 @@ class Predictor(nn.Module, ABC):
         """
         run = Pass(batch_size, progress)
         self._set_calibration(
-            calibrate(self._scorer(), inputs, labels, false_alarm, max_error, run)
+            calibrate(self._scorer(), inputs, labels, groups, false_alarm, max_error, run)
         )
         return self
 
     def drift(
-        self, inputs: Any, *, level: float = 0.05, batch_size: int = 32, progress: bool = True
+        self,
+        inputs: Any,
+        groups: Any = None,
+        *,
+        level: float = 0.05,
+        batch_size: int = 32,
+        progress: bool = True,
     ) -> Drift:
         """Tests whether a batch has moved from the calibration rows. It needs no labels.
 
@@ -112,13 +121,15 @@ class Predictor(nn.Module, ABC):
 
         Args:
             inputs: The batch, such as a day's traffic.
+            groups: One value per input, such as its user, or None for an input that has none.
+                Without them, rows are taken to be as related as those of `fit` or `calibrate` were.
             level: How often an unchanged batch may be called drifted.
             batch_size, progress: As in `predict`.
 
         >>> head.drift(fresh_features + 2).drifted
         True
         """
-        return drift(self._scorer(), inputs, level, Pass(batch_size, progress))
+        return drift(self._scorer(), inputs, groups, level, Pass(batch_size, progress))
 
     def explain(
         self, inputs: Any, k: int = 3, *, batch_size: int = 32, progress: bool = True

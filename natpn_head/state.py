@@ -1,5 +1,6 @@
 """Everything that fitting gives. No verb changes a state: each returns a new one."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, Self
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from natpn_head.basics.part import Part
+from natpn_head.basics.precision import full_products
 from natpn_head.calibration import Calibration
 from natpn_head.data.rows import Reading, Scores, statistics_of
 from natpn_head.encoding.encoder import Encoder
@@ -69,7 +71,10 @@ class FitState(Part):
         return changed or self.was_saved_stale
 
     def score(self, reading: Reading, with_votes: bool = True) -> Scores:
-        with torch.autocast(reading.latent.device.type, enabled=False):
+        # An exporter cannot trace a lock, and its graph is in float32 anyway.
+        with (
+            nullcontext() if torch.compiler.is_compiling() else full_products(reading.latent.device)
+        ):
             scores = self.network.score(reading, with_votes)
             shift = None if self.shift is None else self.shift(statistics_of(reading))
             return replace(scores, shift=shift)

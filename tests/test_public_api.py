@@ -1,4 +1,4 @@
-"""Programs are written against these names. Lines may be added to public_api.txt, never changed."""
+"""Programs are written against these names. public_api.txt may gain lines and options, no more."""
 
 import dataclasses
 import inspect

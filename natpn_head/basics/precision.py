@@ -1,7 +1,9 @@
 """The remembered rows are in float32, so the work on them is too. What needs more finds a place."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,22 +38,48 @@ def placed(tensor: Tensor, device: torch.device) -> Tensor:
     return (tensor.float() if is_too_wide else tensor).to(device)
 
 
+class _Unrounded:
+    """Switches TF32 and bfloat16 products off for the process while any thread is inside."""
+
+    def __init__(self) -> None:
+        self._lock, self._inside = threading.Lock(), 0
+        self._older_setting: str | None = None
+        self._settings: list[tuple[Any, str]] = []
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._inside += 1
+            if self._inside > 1:
+                return
+            backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
+            self._settings = [(backend, backend.fp32_precision) for backend in backends]
+            if all(setting in ("none", "ieee") for _, setting in self._settings):
+                self._settings = []
+                return
+            self._older_setting = None
+            with suppress(RuntimeError):  # raised if the user chose by the newer settings
+                self._older_setting = torch.get_float32_matmul_precision()
+            torch.set_float32_matmul_precision("highest")
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if self._inside or not self._settings:
+                return
+            if self._older_setting is not None:
+                torch.set_float32_matmul_precision(self._older_setting)
+            for backend, setting in self._settings:
+                backend.fp32_precision = setting
+
+
+_UNROUNDED = _Unrounded()
+
+
 @contextmanager
-def full_products(device: torch.device) -> Iterator[None]:
+def full_products(device: torch.device = CPU) -> Iterator[None]:
     """No autocast and no TF32: squared distances cancel, and 10 bits would leave only noise."""
-    matmul, older_setting = torch.backends.cuda.matmul, None
-    if is_rounding := device.type != "cpu" and matmul.fp32_precision == "tf32":
-        with suppress(RuntimeError):  # raised if the user chose by the newer setting
-            older_setting = torch.get_float32_matmul_precision()
-        matmul.allow_tf32 = False
-    try:
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        if older_setting is not None:
-            torch.set_float32_matmul_precision(older_setting)
-        elif is_rounding:
-            matmul.fp32_precision = "tf32"
+    with _UNROUNDED, torch.autocast(device.type, enabled=False):
+        yield
 
 
 @contextmanager

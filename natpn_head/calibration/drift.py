@@ -1,21 +1,17 @@
-"""Has a batch moved from the calibration rows? A permutation test for each signal."""
+"""The signals by which `drift` compares a batch with the calibration rows, and its result."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from scipy import stats
 from torch import Tensor
 
 from natpn_head.basics.notices import require
+from natpn_head.calibration.two_sample import Signals, p_values
 from natpn_head.data.rows import STATISTICS, Reading, Scores, mean_over_positions, statistics_of
 from natpn_head.families.base import Family
 
 MAX_DRIFT_ROWS, MAX_PREDICTION_COLUMNS, SKETCH_WIDTH = 2000, 64, 32
-MIN_PERMUTATIONS, MAX_PERMUTATIONS = 1999, 199_999
-# Added to the correlations of ranks, so that no noise direction dominates.
-RIDGE = 0.05
 
 
 @dataclass(frozen=True)
@@ -99,8 +95,8 @@ def with_signals(scores: Scores, reading: Reading, sketching: Tensor) -> Scores:
     return replace(scores, sketch=latent @ sketching, **statistics)
 
 
-def signals_of(family: Family, scores: Scores) -> dict[str, Tensor]:
-    """Named (inputs, width) blocks."""
+def signals_of(family: Family, scores: Scores) -> Signals:
+    """What `drift` compares of these inputs."""
     predictions = family.members(scores.value).reshape(*scores.log_evidence.shape, -1).double()
     columns = predictions.shape[-1]
     if columns > MAX_PREDICTION_COLUMNS:
@@ -112,40 +108,18 @@ def signals_of(family: Family, scores: Scores) -> dict[str, Tensor]:
     if scores.mask is not None:
         own = {name: mean_over_positions(values, scores.mask) for name, values in own.items()}
     assert scores.sketch is not None
+    assert scores.keys is not None
     signals = own | {"latent": scores.sketch} | statistics_of(scores)
-    return {name: values.float().nan_to_num() for name, values in signals.items()}
+    blocks = {name: values.float().nan_to_num() for name, values in signals.items()}
+    return Signals(blocks, scores.keys, scores.groups)
 
 
-def compare(reference: dict[str, Tensor], batch: dict[str, Tensor], level: float) -> Drift:
-    permutations = max(MIN_PERMUTATIONS, math.ceil(10 * len(reference) / level))
-    if permutations > MAX_PERMUTATIONS:
-        least = 10 * len(reference) / MAX_PERMUTATIONS
-        raise ValueError(f"level={level} is finer than the test resolves; use {least:.1g} or more.")
-    blocks = [_whitened_ranks(torch.cat([batch[name], reference[name]])) for name in reference]
-    pooled, widths = torch.cat(blocks, 1), [block.shape[1] for block in blocks]
-    size = len(batch["evidence"])
+def compare(reference: Signals, batch: Signals, level: float, is_fresh: bool = True) -> Drift:
+    """Tests each signal. `is_fresh` says that the reference is of `calibrate`, and not of `fit`.
 
-    def distances(sums: Tensor) -> Tensor:
-        return torch.stack([block.square().sum(-1) for block in sums.split(widths, -1)], -1)
-
-    observed = distances(pooled[:size].sum(0))
-    generator = torch.Generator().manual_seed(0)
-    reached = torch.ones(len(blocks), dtype=torch.float64)
-    for chunk in torch.arange(permutations).split(1000):
-        draws = torch.rand(len(chunk), len(pooled), generator=generator, dtype=pooled.dtype)
-        chosen = torch.zeros_like(draws).scatter_(1, draws.topk(size, sorted=False).indices, 1.0)
-        reached += (distances(chosen @ pooled) >= observed * (1 - 1e-4)).sum(0)
-    corrected = (len(blocks) * reached / (permutations + 1)).clamp(max=1)
-    signals = dict(zip(reference, corrected.tolist(), strict=True))
+    A fit scores its held-out rows with less data than it ends with, and never beside their copies
+    or their group. Unchanged traffic has more evidence than those, so then only less is drift.
+    """
+    signals = p_values(reference, batch, level, None if is_fresh else "evidence")
     moved = [name for name, p_value in signals.items() if p_value <= level]
     return Drift(bool(moved), min(signals.values()), signals, moved)
-
-
-def _whitened_ranks(values: Tensor) -> Tensor:
-    """Computed on both samples together, so that shuffling rows between them stays exact."""
-    ranks = torch.from_numpy(stats.rankdata(values.numpy(), axis=0))
-    centred = ranks - ranks.mean(0)
-    standard = centred / centred.square().mean(0).sqrt().clamp(min=1e-9)
-    variances, axes = torch.linalg.eigh(standard.T @ standard / len(standard))
-    whitened: Tensor = standard @ (axes / (variances + RIDGE).sqrt())
-    return whitened.float()

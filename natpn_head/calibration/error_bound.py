@@ -1,9 +1,14 @@
-"""The confidence above which the error rate is within a bound, by exact binomial tests."""
+"""The confidence above which the error rate is within a bound, by binomial tests.
+
+The tests are exact for independent rows. Where rows come in clusters, such as one user's, the counts
+are divided by the design effect of the errors, as in Korn and Graubard's interval for surveys.
+"""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
 RISK = 0.1  # the bound holds with 90% confidence
 # Two fixed sequences of tests share that risk: (share of rows to start at, share of the risk).
@@ -11,57 +16,88 @@ RISK = 0.1  # the bound holds with 90% confidence
 SEQUENCES = ((0.5, 0.8), (0.1, 0.2))
 
 
-def confidence_floor(confidence: np.ndarray, wrong: np.ndarray, max_error: float) -> float:
+@dataclass(frozen=True)
+class _Ranked:
+    """Rows by falling confidence. `clusters` are numbered from 0; None for independent rows."""
+
+    confidence: np.ndarray
+    wrong: np.ndarray
+    clusters: np.ndarray | None
+
+    def design_effect(self, rows: int) -> float:
+        """How many of the first `rows` rows are worth one independent row."""
+        if self.clusters is None or not rows:
+            return 1.0
+        wrong, clusters = self.wrong[:rows], self.clusters[:rows]
+        if wrong.min() == wrong.max():  # nothing shows how errors cluster, so assume the worst
+            return float(np.square(np.bincount(clusters)).sum() / rows)
+        gaps = wrong - wrong.mean()
+        return max(float(np.square(np.bincount(clusters, gaps)).sum() / np.square(gaps).sum()), 1.0)
+
+
+def confidence_floor(
+    confidence: np.ndarray, wrong: np.ndarray, max_error: float, clusters: np.ndarray | None = None
+) -> float:
     """Rows with a confidence above the result err at most `max_error` of the time."""
     order = np.argsort(-confidence, kind="stable")
-    confidence, errors = confidence[order], np.concatenate([[0], wrong[order].cumsum()])
-    accepted = _most_accepted(confidence, errors, max_error)
+    numbers = None if clusters is None else np.unique(clusters, return_inverse=True)[1][order]
+    ranked = _Ranked(confidence[order], wrong[order], numbers)
+    accepted = _most_accepted(ranked, max_error)
     if accepted == 0:
-        raise ValueError(_refusal(confidence, errors, max_error))
-    return float(confidence[accepted]) if accepted < len(confidence) else -1.0
+        raise ValueError(_refusal(ranked, max_error))
+    return float(ranked.confidence[accepted]) if accepted < len(confidence) else -1.0
 
 
-def _rows_needed(max_error: float, risk: float = RISK) -> int:
-    return math.ceil(math.log(risk) / math.log1p(-max_error))
+def _rows_needed(max_error: float, effect: float) -> int:
+    """The fewest rows that can prove the bound, which they do if none is wrong."""
+    return math.ceil(effect * math.log(RISK) / math.log1p(-max_error))
 
 
-def _most_accepted(confidence: np.ndarray, errors: np.ndarray, max_error: float) -> int:
-    rows = len(confidence)
+def _most_accepted(ranked: _Ranked, max_error: float) -> int:
+    """How many of the most confident rows can be accepted; each sequence stops at a failed test."""
+    confidence, rows = ranked.confidence, len(ranked.confidence)
     if rows == 0:
         return 0
-    few = rows < 2 * _rows_needed(max_error)
+    errors, overall = np.concatenate([[0], ranked.wrong.cumsum()]), ranked.design_effect(rows)
+    few = rows < 2 * _rows_needed(max_error, overall)
     best = 0
     for start, share in ((0.0, 1.0),) if few else SEQUENCES:
-        for size in _test_sizes(rows, max_error, RISK * share, start):
+        for size in _test_sizes(rows, max_error, RISK * share, start, overall):
             # A threshold cannot part tied rows, so all of them fall outside.
             kept = size if size == rows else int(np.searchsorted(-confidence, -confidence[size]))
             if kept == 0 and errors[size] == 0:
                 continue  # accepts nothing, so it has nothing to prove
-            if stats.binom.cdf(errors[kept], kept, max_error) > RISK * share:
+            effect = max(overall, ranked.design_effect(kept)) if errors[kept] else overall
+            right, wrong = (kept - errors[kept]) / effect, errors[kept] / effect
+            # The binomial distribution function, which this extends to fractional counts.
+            if not right or special.betainc(right, wrong + 1, 1 - max_error) > RISK * share:
                 break
             best = max(best, kept)
     return best
 
 
-def _test_sizes(rows: int, max_error: float, risk: float, start: float) -> list[int]:
-    """The sizes at which one more error becomes tolerable; they do not depend on the labels."""
+def _test_sizes(rows: int, max_error: float, risk: float, start: float, effect: float) -> list[int]:
+    """The numbers of rows at which one more error becomes tolerable."""
     tolerated = np.arange(math.ceil(rows * max_error) + 1)
-    sizes = stats.nbinom.isf(risk, tolerated + 1, max_error) + tolerated + 1
+    sizes = np.ceil(effect * (stats.nbinom.isf(risk, tolerated + 1, max_error) + tolerated + 1))
     inside = sizes[(sizes >= start * rows) & (sizes < rows)].astype(int)
     return [*inside[:: max(1, len(inside) // 200)].tolist(), rows]
 
 
-def _refusal(confidence: np.ndarray, errors: np.ndarray, max_error: float) -> str:
-    rows, needed = len(confidence), _rows_needed(max_error)
+def _refusal(ranked: _Ranked, max_error: float) -> str:
+    """Why the bound cannot be proved, and the best one that can."""
+    rows = len(ranked.wrong)
+    needed = _rows_needed(max_error, ranked.design_effect(rows))
     bounds = sorted({float(f"{b:.2g}") for b in np.geomspace(max_error, 0.95, 100)})
-    within = next((b for b in bounds if _most_accepted(confidence, errors, b)), None)
+    within = next((b for b in bounds if _most_accepted(ranked, b)), None)
     reach = f"The best budget within reach is max_error={within}." if within else ""
     if rows < needed:
+        related = " as related as these" * (needed > _rows_needed(max_error, 1.0))
         return (
-            f"max_error={max_error} needs at least {needed} familiar labelled rows, even if none "
-            f"is wrong, and there are {rows}. Add rows. {reach}"
+            f"max_error={max_error} needs at least {needed} familiar labelled rows{related}, even "
+            f"if none is wrong, and there are {rows}. Add rows. {reach}"
         ).strip()
     return (
-        f"max_error={max_error} cannot be guaranteed: {errors[rows // 2]} of the {rows // 2} most "
-        f"confident rows are wrong. More rows or a better model would help. {reach}"
+        f"max_error={max_error} cannot be guaranteed: {ranked.wrong[: rows // 2].sum()} of the "
+        f"{rows // 2} most confident rows are wrong. More rows or a better model would help. {reach}"
     ).strip()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from natpn_head.basics.part import Part
 from natpn_head.calibration.drift import MAX_DRIFT_ROWS, signals_of
+from natpn_head.calibration.two_sample import Signals, design_effects
 from natpn_head.data.rows import Scores, at_most
 from natpn_head.families import Family
 from natpn_head.network import NO_EVIDENCE
@@ -20,6 +21,8 @@ NO_CONFIDENCE_FLOOR = -1.0
 SHIFT_SHARE = 0.3
 # Keeps a saved head small. A random subset of exchangeable rows is still exchangeable.
 MAX_REFERENCE_ROWS = 50_000
+# How far the other inputs of its batch can move an input's score.
+ROUNDING = 5e-4
 
 
 def alarms_allowed(false_alarm: float, rows: int) -> int:
@@ -38,6 +41,7 @@ class Calibration(Part):
     `sharpening` multiplies a kept classifier's logits, so that its confidence is calibrated.
     `doubt` is the deviation behind credible intervals, on the family's open scale.
     `precision` is what the backbone computed in when the thresholds were set.
+    `design_effects` say, for each of drift's signals, how alike the rows of one group are.
     """
 
     name = "calibration"
@@ -45,6 +49,7 @@ class Calibration(Part):
     nonconformity: Tensor  # (labelled rows, *shape), ascending
     floors: Tensor  # for the evidence, the shift score and the confidence
     signals: Tensor  # (rows, sum of signal_widths)
+    keys: Tensor | None  # (rows,): hashes of those rows' inputs
     allowances: Tensor | None  # (2, C): allowances, and log rarities
     doubt: Tensor | None  # (*shape)
     outcomes: Tensor | None  # (labelled rows, 2): the confidence, and 1 where the class was right
@@ -64,11 +69,14 @@ class Calibration(Part):
         doubt: Tensor | None = None,
         outcomes: Tensor | None = None,
         precision: str | None = None,
+        keys: Tensor | None = None,
+        design_effects: list[tuple[str, float]] | None = None,
     ) -> None:
         super().__init__()
+        self.design_effects = design_effects
         self.false_alarm, self.max_error, self.guaranteed = false_alarm, max_error, guaranteed
         self.signal_widths, self.sharpening, self.precision = signal_widths, sharpening, precision
-        self.keep(allowances=allowances, doubt=doubt, outcomes=outcomes)
+        self.keep(allowances=allowances, doubt=doubt, outcomes=outcomes, keys=keys)
         self.keep(evidence=evidence, nonconformity=nonconformity, floors=floors, signals=signals)
 
     @classmethod
@@ -79,8 +87,10 @@ class Calibration(Part):
         false_alarm: float = DEFAULT_FALSE_ALARM,
         allowances: Tensor | None = None,
     ) -> Self:
-        blocks = signals_of(family, scores) if scores.sketch is not None else {}
-        signals = torch.cat(list(blocks.values()), 1) if blocks else torch.zeros(0)
+        reference = Signals({}, torch.zeros(0, dtype=torch.long))
+        if scores.sketch is not None:
+            reference = signals_of(family, scores).take(at_most(len(scores), MAX_DRIFT_ROWS))
+        blocks, effects = reference.blocks, design_effects(reference)
         rows = scores.flat()
         rows = rows.take(at_most(len(rows), MAX_REFERENCE_ROWS))
         labelled, targets = rows.with_labels()
@@ -91,6 +101,8 @@ class Calibration(Part):
         # Whole ranks are shared out, so that the two signals together keep the rate exactly.
         alarms = alarms_allowed(false_alarm, len(rows))
         for_shift = 0 if rows.shift is None else round(SHIFT_SHARE * alarms)
+        # Unreadable rows are flagged by their evidence, whatever is left for the shift signal.
+        for_shift = min(for_shift, max(alarms - int((evidence < NO_EVIDENCE / 2).sum()) - 1, 0))
         lowest = (
             _kth_lowest(evidence, alarms - for_shift),
             _kth_lowest(rows.shift, for_shift),
@@ -99,11 +111,13 @@ class Calibration(Part):
             evidence.sort().values,
             misses.to(rows.log_evidence.dtype).sort(0).values,
             rows.log_evidence.new_tensor([*lowest, NO_CONFIDENCE_FLOOR]),
-            signals[at_most(len(signals), MAX_DRIFT_ROWS)],
+            torch.cat(list(blocks.values()), 1) if blocks else torch.zeros(0),
             [(name, block.shape[1]) for name, block in blocks.items()],
             false_alarm,
             allowances=allowances,
             outcomes=_outcomes(family, labelled, targets),
+            keys=reference.keys,
+            design_effects=list(effects.items()) if effects else None,
         )
 
     @classmethod
@@ -157,9 +171,15 @@ class Calibration(Part):
         rank = rows + 1 - alarms_allowed(1 - level, rows)
         return self.nonconformity[max(rank, 1) - 1] if rank <= rows else None
 
-    def reference_signals(self) -> dict[str, Tensor]:
+    def reference_signals(self) -> Signals:
+        """The rows that `drift` compares a batch with."""
         names, widths = zip(*self.signal_widths, strict=True)
-        return dict(zip(names, self.signals.cpu().split(widths, 1), strict=True))
+        blocks = dict(zip(names, self.signals.cpu().split(widths, 1), strict=True))
+        # Formats 1 and 2 kept no hashes, but equal latents show the copies among these rows.
+        keys = self.keys
+        if keys is None:
+            keys = blocks["latent"].unique(dim=0, return_inverse=True)[1]
+        return Signals(blocks, keys.cpu(), None, dict(self.design_effects or []))
 
 
 def sharpened(estimate: Tensor, factor: float | None) -> Tensor:
@@ -187,4 +207,9 @@ def _outcomes(family: Family, rows: Scores, targets: Tensor) -> Tensor | None:
 def _kth_lowest(values: Tensor | None, k: int) -> float:
     # Unreadable rows are flagged even where there are too few rows to flag anything else.
     lowest = NO_EVIDENCE / 2
-    return lowest if values is None or k == 0 else max(float(values.kthvalue(k).values), lowest)
+    if values is None or k == 0:
+        return lowest
+    floor = float(values.kthvalue(k).values)
+    # All copies of a popular input must stay on one side, though rounding moves them a little.
+    is_tied = int(((values - floor).abs() < ROUNDING).sum()) > 1
+    return max(floor - 2 * ROUNDING * is_tied, lowest)

@@ -123,6 +123,15 @@ class Strays(Reading):
 
 
 @dataclass(frozen=True, kw_only=True)
+class StrayNames(Rows):
+    """The ids and groups under which `forget` finds strays. One stray's hash may have several."""
+
+    keys: Tensor
+    ids: Tensor
+    groups: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
 class Table(Reading):
     """Training rows on the CPU: one per input, or per labelled position."""
 
@@ -163,6 +172,7 @@ class Scores(Rows):
     targets: Tensor | None = None
     labelled: Tensor | None = None
     keys: Tensor | None = None
+    groups: Tensor | None = None
     latent: Tensor | None = None
     logits: Tensor | None = None
     layers: Tensor | None = None
@@ -180,7 +190,9 @@ class Scores(Rows):
         """One row per real position."""
         if self.mask is None:
             return self
-        per_input: dict[str, Any] = dict.fromkeys(["truncated", "keys", "sketch", "placements"])
+        per_input: dict[str, Any] = dict.fromkeys(
+            ["truncated", "keys", "groups", "sketch", "placements"]
+        )
         return replace(self, mask=None, **per_input).take(self.mask)
 
     def with_labels(self) -> tuple["Scores", Tensor]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -11,14 +11,13 @@ from natpn_head.basics import limits
 from natpn_head.basics.notices import listed
 from natpn_head.data.rows import Reading, Table, at_most
 from natpn_head.data.source import Source
-from natpn_head.encoding.batches import Batch, Pass, digest
+from natpn_head.encoding.batches import Batch, Pass
 from natpn_head.encoding.targets import Targets
 from natpn_head.families import Family, families_for
 from natpn_head.fitting.patch_pool import PatchPool
 from natpn_head.fitting.row_ids import RowIds
 from natpn_head.fitting.sample import Sample, Sampler, merged
 from natpn_head.labels import Labels
-from natpn_head.labels.base import is_missing
 
 # Neighbouring pixels say nearly the same; more of one input's would only crowd the sample.
 MAX_POSITIONS_PER_INPUT = 2048
@@ -40,20 +39,6 @@ class Job:
 
     def family(self) -> Family:
         return families_for(self.task)[0](self.labels.shape, len(self.labels.classes))
-
-
-def group_keys(source: Source, given: Any) -> Tensor | None:
-    if given is None:
-        return None
-    groups = source.per_input(given, "groups")
-    for index, group in enumerate(groups):
-        if is_missing(group):
-            raise ValueError(f"The group of row {index} is missing. Give it a value of its own.")
-    return torch.tensor(list(map(group_key, groups)))
-
-
-def group_key(group: Any) -> int:
-    return digest(repr(group).encode())
 
 
 def collect(

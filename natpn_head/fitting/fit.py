@@ -68,7 +68,12 @@ def fit_head(
     scores = replace(scores, shift=shift_scores, targets=rows.targets, labelled=rows.labelled)
     # Sampled positions cannot stand for the whole inputs that `drift` compares.
     if folds.count and not labels.per_position:
-        scores = with_signals(scores, rows, sketching)
+        # A row that was given no group has its own hash for one.
+        groups = rows.groups + torch.arange(len(rows)) * (rows.groups == rows.keys)
+        groups_or_none = None if torch.equal(rows.groups, rows.keys) else groups
+        scores = replace(
+            with_signals(scores, rows, sketching), keys=rows.keys, groups=groups_or_none
+        )
     unseen = slice(None if folds.count else 0)
     given = replace(given, patches=candidate.patches)
     indices = tame[folds.scored][unseen]

@@ -1,7 +1,8 @@
-"""Gives each training row its id."""
+"""Gives each training row its id, and finds the remembered row, if any, that a new one corrects."""
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -13,11 +14,20 @@ from natpn_head.fitting.sample import Sample
 from natpn_head.labels.base import plain
 
 
+class Row(NamedTuple):
+    """An input's id, its hash, and its group's hash, which is its own if it was given no group."""
+
+    id: Id
+    key: int
+    group: int
+
+
 @dataclass(frozen=True)
 class RowIds:
     """The `ids` of `count` inputs that follow an `earlier` sample; None to number them on.
 
-    Only ids that the user passed replace rows. Two frames often share an index by accident.
+    A row replaces the earlier row of the same id. Ids that come from a frame's index do so only
+    where the input is the same too, since two frames often share an index by accident.
     """
 
     count: int
@@ -29,48 +39,35 @@ class RowIds:
     def of(cls, source: Source, inputs: Any, given: Any, earlier: Sample | None = None) -> Self:
         if given is None:
             return cls(source.count(), _index_of(inputs, source.count()), False, earlier)
-        rows = source.per_input(given, "ids")
-        ids = [checked_id(value, f"of row {row}") for row, value in enumerate(rows)]
-        first: dict[str, int] = {}
-        for row, value in enumerate(ids):
-            if first.setdefault(str(value), row) != row:
-                raise ValueError(
-                    f"Rows {first[str(value)]} and {row} both have the id {value!r}. Give each "
-                    "its own; rows that belong together share a value in groups."
-                )
-        return cls(len(ids), ids, True, earlier)
+        return cls(source.count(), checked_ids(source, given), True, earlier)
 
     def named(self, sample: Sample, has_groups: bool) -> Sample:
-        """A row that is given again keeps its id and its group, unless it is given others."""
+        """The sample with ids. A row that corrects another has its id, and by default its group."""
         table, start = sample.table, 0 if self.earlier is None else self.earlier.next_id
-        old = [] if self.earlier is None else _identities(self.earlier.table)
-        by_id = {str(row_id): (key, group) for row_id, key, group in old}
-        by_key: dict[int, list[tuple[Id, int]]] = {}
-        for row_id, key, group in reversed(old):
-            by_key.setdefault(key, []).append((row_id, group))
-        owners, keys = table.owners.tolist(), table.keys.tolist()
-        key_of = dict(zip(owners, keys, strict=True))
-        ids, names, groups = self._usable_ids(key_of, by_id), {}, {}
-        for owner, key in key_of.items():
-            copies = by_key.get(key)
-            row_id, group = copies.pop() if copies else (start + owner, key)
-            names[owner] = row_id if ids is None else ids[owner]
-            old_key, old_group = by_id.get(str(names[owner]), (key, key))
-            # A row that was given no group has its own key for one.
-            groups[owner] = group if old_group == old_key else old_group
+        old = {} if self.earlier is None else {str(x.id): x for x in rows_of(self.earlier.table)}
+        owners = table.owners.tolist()
+        columns = zip(owners, table.keys.tolist(), table.groups.tolist(), strict=True)
+        new = {owner: Row(start + owner, key, group) for owner, key, group in columns}
+        ids = self._usable_ids(new, old)
+        names = {owner: row.id if ids is None else ids[owner] for owner, row in new.items()}
+        if ids is None:
+            names |= _corrected(new, list(old.values()))
         table = replace(table, ids=packed(names[owner] for owner in owners))
         if old and not has_groups:
+            groups = {}
+            for owner, row in new.items():
+                before = old.get(str(names[owner]), row)
+                groups[owner] = row.group if before.group == before.key else before.group
             table = replace(table, groups=torch.tensor([groups[owner] for owner in owners]))
         numbers = [int(x) + 1 for x in map(str, ids or []) if x.isdecimal() and len(x) < 19]
         return replace(sample, table=table, next_id=max([start + self.count, *numbers]))
 
-    def _usable_ids(
-        self, key_of: dict[int, int], by_id: dict[str, tuple[int, int]]
-    ) -> list[Id] | None:
+    def _usable_ids(self, new: dict[int, Row], old: dict[str, Row]) -> list[Id] | None:
+        """`ids`, unless they come from an index that would replace rows of other inputs."""
         if self.ids is None or self.were_passed:
             return self.ids
-        for owner, key in key_of.items():
-            if by_id.get(str(self.ids[owner]), (key,))[0] != key:
+        for owner, row in new.items():
+            if old.get(str(self.ids[owner]), row).key != row.key:
                 warn(
                     f"The index holds {self.ids[owner]!r}, which is another row's id, so these "
                     "rows are numbered instead. To replace rows, pass their ids as ids=."
@@ -79,10 +76,46 @@ class RowIds:
         return self.ids
 
 
-def _identities(table: Table) -> list[tuple[Id, int, int]]:
-    """Each input's id, key and group."""
-    rows = zip(unpacked(table.row_ids()), table.keys.tolist(), table.groups.tolist(), strict=True)
-    return list(dict.fromkeys(rows))
+def checked_ids(source: Source, given: Any) -> list[Id]:
+    """The ids that a user passed, one for each input and no two alike."""
+    rows = source.per_input(given, "ids")
+    ids = [checked_id(value, f"of row {row}") for row, value in enumerate(rows)]
+    first: dict[str, int] = {}
+    for row, value in enumerate(ids):
+        if first.setdefault(str(value), row) != row:
+            raise ValueError(
+                f"Rows {first[str(value)]} and {row} both have the id {value!r}. Give each "
+                "its own; rows that belong together share a value in groups."
+            )
+    return ids
+
+
+def rows_of(table: Table) -> list[Row]:
+    """One entry for each input in the table."""
+    columns = (unpacked(table.row_ids()), table.keys.tolist(), table.groups.tolist())
+    return list(dict.fromkeys(map(Row, *columns)))
+
+
+def _corrected(new: dict[int, Row], old: list[Row]) -> dict[int, Id]:
+    """For each new row without an id that corrects an old row, that row's id.
+
+    Rows are paired one to one if they have the same input, and are not of two different groups.
+    Where an input has more old rows than new ones, nothing says which is meant, so none is.
+    """
+    copies: dict[int, list[Row]] = defaultdict(list)
+    for row in old:
+        copies[row.key].append(row)
+    arrivals: dict[tuple[int, int], list[int]] = defaultdict(list)
+    for owner, row in new.items():
+        arrivals[row.key, row.group].append(owner)
+    paired: dict[int, Id] = {}
+    for (key, group), owners in arrivals.items():
+        candidates = [x for x in copies[key] if group == key or x.group in (key, group)]
+        if len(candidates) <= len(owners):
+            paired |= {owner: x.id for owner, x in zip(owners, candidates, strict=False)}
+            taken = set(candidates)
+            copies[key] = [x for x in copies[key] if x not in taken]
+    return paired
 
 
 def _index_of(inputs: Any, count: int) -> list[Id] | None:

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from natpn_head.basics.precision import CPU
-from natpn_head.data.ids import among, unpacked
-from natpn_head.data.rows import Patches, Reading, Strays, Table
+from natpn_head.data.ids import among, packed, unpacked
+from natpn_head.data.rows import Patches, Reading, StrayNames, Strays, Table
 from natpn_head.density.latent_map import directions, is_embedding
 from natpn_head.density.moments import Moments
 
@@ -32,6 +32,7 @@ class Sample:
     strays: Strays | None = None
     next_id: int = 0  # for a row that is given none; a number is never used twice
     patches: Patches | None = None  # of these pictures; a fit drops those of any that are gone
+    stray_names: StrayNames | None = None
 
     @property
     def strata(self) -> Tensor:
@@ -81,22 +82,45 @@ class Sample:
         return replace(self, table=replace(self.table, targets=targets))
 
     def followed_by(self, later: "Sample") -> "Sample":
-        """Both samples' rows. An input in both has the later one's label, if that has any.
+        """Both samples' rows. A later row replaces the earlier row, or stray, that has its id.
 
-        A later row also replaces an earlier one of the same id.
+        A row that comes again without a label keeps the one it has. A stray whose input is given a
+        label stops being a stray.
         """
         ours, theirs = (replace(x.table, ids=x.table.row_ids()) for x in (self, later))
         theirs = replace(theirs, owners=theirs.owners + ours.owners.max() + 1)
-        ours = ours.take(~torch.isin(ours.keys, theirs.keys[theirs.labelled]))
-        theirs = theirs.take(theirs.labelled | ~torch.isin(theirs.keys, ours.keys))
-        ours = ours.take(~among(ours.row_ids(), unpacked(theirs.row_ids())))
-        both, strays = (
-            merged([replace(self, table=ours), replace(later, table=theirs)]),
-            self.strays,
-        )
-        if strays is not None:
-            strays = strays.take(~torch.isin(strays.keys, theirs.keys[theirs.labelled]))
-        return replace(both, strays=strays or None, next_id=max(self.next_id, later.next_id))
+        known = set(_identities(ours))
+        is_new = torch.tensor([row not in known for row in _identities(theirs)])
+        theirs = theirs.take(theirs.labelled | is_new)
+        ids = unpacked(theirs.row_ids())
+        ours = ours.take(~among(ours.row_ids(), ids))
+        both = merged([replace(self, table=ours), replace(later, table=theirs)])
+        both = replace(both, strays=self.strays, stray_names=self.stray_names)
+        if self.strays is not None:
+            both = both.with_only_strays(
+                ~torch.isin(self.strays.keys, theirs.keys[theirs.labelled])
+            )
+        if (names := both.stray_names) is not None:
+            both = both.without_stray_names(among(names.ids, ids))
+        return replace(both, next_id=max(self.next_id, later.next_id))
+
+    def with_only_strays(self, chosen: Tensor) -> "Sample":
+        """Keeps the strays at this mask or these indices, and only their names."""
+        assert self.strays is not None
+        strays, names = self.strays.take(chosen), self.stray_names
+        if names is not None:
+            names = names.take(torch.isin(names.keys, strays.keys))
+            # Packed anew, as the padding would tell the length of an id that is gone.
+            names = replace(names, ids=packed(unpacked(names.ids))) if names else None
+        return replace(self, strays=strays or None, stray_names=names)
+
+    def without_stray_names(self, is_gone: Tensor) -> "Sample":
+        """Drops the names that this mask marks, and each stray that loses its last name."""
+        assert self.strays is not None
+        assert self.stray_names is not None
+        names, keys = self.stray_names.take(~is_gone), self.strays.keys
+        stays = torch.isin(keys, names.keys) | ~torch.isin(keys, self.stray_names.keys)
+        return replace(self, stray_names=names).with_only_strays(stays)
 
     def keeping(self, classes: Tensor) -> "Sample":
         """Only these classes, numbered from 0 in the order given."""
@@ -156,6 +180,11 @@ class Sampler:
         self._waiting, self._priorities = [sample.table], [priorities[kept]]
         self._spill, self._unit, self._rows = sample.spill, sample.unit, len(sample.table)
         return sample
+
+
+def _identities(table: Table) -> list[tuple[str, int]]:
+    """Each row's id, with the hash of its input."""
+    return list(zip(map(str, unpacked(table.row_ids())), table.keys.tolist(), strict=True))
 
 
 def ranks_within(strata: Tensor, priorities: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from natpn_head.basics.precision import float32_by_default
+from natpn_head.basics.precision import float32_by_default, full_products
 from natpn_head.data.rows import at_most
 from natpn_head.density.latent_map import directions
 from natpn_head.density.moments import group_means
@@ -27,6 +27,7 @@ ROUNDS = 3
 
 
 @float32_by_default()
+@full_products()
 def new_groups(traffic: Traffic, sample: Sample) -> tuple[Tensor, Tensor]:
     """Each input's group, the largest first, or −1; and its distance from that group's centre."""
     first, places = traffic.distinct()

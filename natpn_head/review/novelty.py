@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Generator, Tensor
 
-from natpn_head.basics.precision import float32_by_default
+from natpn_head.basics.precision import float32_by_default, full_products
 from natpn_head.calibration.drift import Estimate
 from natpn_head.data.rows import at_most
 from natpn_head.fitting.sample import Sample
@@ -41,6 +41,7 @@ class Novelty:
 
 
 @float32_by_default()
+@full_products()
 def novelty_of(traffic: Traffic, sample: Sample | None, recentres: bool = False) -> Novelty:
     """Without a `sample`, by familiarity alone. `recentres` discounts a change of style."""
     reference = len(traffic.prediction._calibration.evidence)
@@ -76,6 +77,7 @@ def novelty_of(traffic: Traffic, sample: Sample | None, recentres: bool = False)
 
 
 @float32_by_default()
+@full_products()
 def estimates(traffic: Traffic, sample: Sample | None) -> tuple[Estimate | None, Estimate | None]:
     """The unfamiliar share; and the accuracy, where labelled rows show what confidence is worth."""
     calibration, confidence = traffic.prediction._calibration, traffic.prediction.confidence

@@ -47,7 +47,7 @@ def explanations(
 def _signals(traffic: Traffic, shift: ShiftSignal | None) -> dict[str, Tensor]:
     p = traffic.prediction
     signals, calibration = {"evidence": p.familiarity}, p._calibration
-    reference = calibration.reference_signals() if calibration.signal_widths else {}
+    reference = calibration.reference_signals().blocks if calibration.signal_widths else {}
     if shift is not None and all(name in reference for name in shift.names):
         own = shift.terms(statistics_of(p._scores))
         for name, usual, terms in zip(shift.names, shift.terms(reference).T, own.T, strict=True):

@@ -5,7 +5,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from natpn_head.basics.precision import float32_by_default
+from natpn_head.basics.precision import float32_by_default, full_products
 from natpn_head.fitting.sample import Sample
 from natpn_head.review.grouping import new_groups
 from natpn_head.review.junk import STRAY_DEVIATIONS, far_and_lone, is_like_a_stray, isolation
@@ -23,6 +23,7 @@ CENTRAL, SURE = 3, 0.9
 
 
 @float32_by_default()
+@full_products()
 def worth_labelling(traffic: Traffic, sample: Sample, n: int) -> Tensor:
     """n positions, or all. Junk, copies and rows that the head has fill what is left, in that order."""
     latent, doubt = traffic.latent, _doubt(traffic)

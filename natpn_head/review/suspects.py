@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from natpn_head.basics.notices import warn
-from natpn_head.basics.precision import float32_by_default
+from natpn_head.basics.precision import float32_by_default, full_products
 from natpn_head.data.ids import unpacked
 from natpn_head.families import Family
 from natpn_head.fitting.context import Context, training_modes
@@ -31,6 +31,7 @@ OVERLAP_SHARE, OVERLAP_ROWS = 0.15, 4
 
 
 @float32_by_default()
+@full_products()
 def audit_of(sample: Sample, labels: Labels, family: Family, context: Context) -> Audit:
     if not labels.has_targets:
         return _of_good_examples(sample, context)

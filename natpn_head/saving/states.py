@@ -5,7 +5,7 @@ from dataclasses import asdict
 import torch
 from torch import Tensor
 
-from natpn_head.data.rows import Patches, Strays, Table
+from natpn_head.data.rows import Patches, StrayNames, Strays, Table
 from natpn_head.density.moments import Moments
 from natpn_head.fitting.memory import Memory, no_keys
 from natpn_head.fitting.recipes import RECIPES
@@ -29,8 +29,8 @@ def describe_memory(memory: Memory, writer: Writer) -> schema.Memory:
     tensors = {f"table.{name}": column for name, column in sample.table.tensors().items()}
     if sample.spill is not None:
         tensors |= {f"spill.{name}": value for name, value in vars(sample.spill).items()}
-    for prefix, rows in {"strays": sample.strays, "patches": sample.patches}.items():
-        if rows is not None:
+    for prefix in ("strays", "patches", "stray_names"):
+        if (rows := getattr(sample, prefix)) is not None:
             tensors |= {f"{prefix}.{name}": column for name, column in rows.tensors().items()}
     file = writer.add_tensors("memory", tensors | {"seen": sample.seen, "trained": memory.trained})
     return schema.Memory(file, sample.classes, sample.unit, "trained", sample.next_id)
@@ -61,9 +61,9 @@ def _restore_memory(saved: schema.Memory, reader: Reader) -> Memory:
     if saved.classes is None or not reader.has(saved.file):
         return Memory(None, file=saved.file)
     tensors = reader.tensors(saved.file)
-    table, spill, strays, patches = (
+    table, spill, strays, patches, names = (
         {n.removeprefix(prefix): x for n, x in tensors.items() if n.startswith(prefix)}
-        for prefix in ("table.", "spill.", "strays.", "patches.")
+        for prefix in ("table.", "spill.", "strays.", "patches.", "stray_names.")
     )
     moments = Moments(**spill) if spill else None
     sample = Sample(
@@ -75,6 +75,7 @@ def _restore_memory(saved: schema.Memory, reader: Reader) -> Memory:
         Strays.of(strays) if strays else None,
         saved.next_id or int(table["owners"].max()) + 1,
         Patches.of(patches) if patches else None,
+        StrayNames.of(names) if names else None,
     )
     return Memory(sample, tensors[saved.trained] if saved.trained else no_keys(), saved.file)
 

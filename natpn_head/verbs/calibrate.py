@@ -21,9 +21,11 @@ from natpn_head.calibration.thresholds import (
 )
 from natpn_head.data.rows import Scores
 from natpn_head.encoding.batches import Pass
+from natpn_head.encoding.groups import group_keys
 from natpn_head.families import Family
 from natpn_head.families.no_target import no_target
 from natpn_head.fitting.decoder import smoothed_mean
+from natpn_head.network import NO_EVIDENCE
 from natpn_head.verbs.scorers import Scorer
 
 # How seldom a random sample may be said to lack a class.
@@ -31,11 +33,18 @@ CHANCE_OF_LACK = 0.01
 
 
 def calibrate(
-    scorer: Scorer, inputs: Any, labels: Any, false_alarm: float, max_error: float | None, run: Pass
+    scorer: Scorer,
+    inputs: Any,
+    labels: Any,
+    groups: Any,
+    false_alarm: float,
+    max_error: float | None,
+    run: Pass,
 ) -> Calibration:
     scorer.check_weights()
     false_alarm, source = share("false_alarm", false_alarm), scorer.source(inputs)
     labelled = source.has_known_labels(labels, scorer.labels)
+    grouped = group_keys(source, groups)
     if max_error is not None:
         max_error = share("max_error", max_error)
         if not scorer.labels.has_targets:
@@ -50,7 +59,8 @@ def calibrate(
         scorer.score(source, replace(run, keyed=True), labelled),
         scorer.family.on_cpu(),
     )
-    earlier = scorer.calibration.on_cpu()
+    scores, earlier = replace(scores, groups=grouped), scorer.calibration.on_cpu()
+    _require_readable(scores.flat(), false_alarm)
     factor, is_kept = earlier.sharpening, all(m.encoder.keeps_classifier for m in scorer.members)
     if labelled and is_kept and family.tempered:
         factor = _sharpening(family, scores)
@@ -60,6 +70,8 @@ def calibrate(
     _require_rows(false_alarm, len(distinct.flat()), "distinct rows")
     calibration = Calibration.of(family, scores, false_alarm, earlier.allowances)
     calibration = calibration.replace(doubt=earlier.doubt)
+    if grouped is None:
+        calibration = calibration.replace(design_effects=earlier.design_effects)
     if not labelled:
         calibration = calibration.replace(
             nonconformity=earlier.nonconformity, outcomes=earlier.outcomes
@@ -82,6 +94,22 @@ def _require_rows(false_alarm: float, count: int, what: str) -> None:
         )
 
 
+def _require_readable(rows: Scores, false_alarm: float) -> None:
+    """Rows with a missing value are always called unfamiliar, so they spend the false alarms."""
+    unreadable = int((rows.log_evidence < NO_EVIDENCE / 2).sum())
+    found = (
+        f"{unreadable:,} of these {len(rows):,} rows have missing or infinite values, and such "
+        "rows are always called unfamiliar"
+    )
+    if unreadable and unreadable >= alarms_allowed(false_alarm, len(rows)):
+        raise ValueError(
+            f"false_alarm={false_alarm} cannot be guaranteed: {found}. Fill those values in, here "
+            f"and in use, or allow more than {(unreadable + 1) / (len(rows) + 1):.3g}."
+        )
+    if unreadable:
+        warn(f"{found}. They use up part of false_alarm, so fewer unfamiliar inputs are caught.")
+
+
 def _sharpening(family: Family, scores: Scores) -> float:
     """The factor on the logits under which the labels are likeliest."""
     rows, targets = scores.flat().with_labels()
@@ -101,7 +129,8 @@ def _confidence_floor(
     assert confidence is not None
     passed = calibration.decide(rows, None) == ACCEPT
     wrong = family.errors(rows.value, targets).to(torch.long)
-    return confidence_floor(confidence[passed].numpy(), wrong[passed].numpy(), max_error)
+    clusters = None if rows.groups is None else rows.groups[passed].numpy()
+    return confidence_floor(confidence[passed].numpy(), wrong[passed].numpy(), max_error, clusters)
 
 
 def _warn_of_weak_rows(scorer: Scorer, scores: Scores, distinct: int) -> None:

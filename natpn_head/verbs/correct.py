@@ -11,8 +11,8 @@ from natpn_head.basics.notices import listed, warn
 from natpn_head.data.ids import Id, among, checked_id, packed, unpacked
 from natpn_head.density.latent_map import directions
 from natpn_head.density.moments import Moments, group_means
+from natpn_head.encoding.groups import keys_of_group
 from natpn_head.families.no_target import no_target
-from natpn_head.fitting.collect import group_key
 from natpn_head.fitting.sample import Sample
 from natpn_head.labels import ClassLabels, as_rows
 from natpn_head.labels.names import Naming
@@ -86,21 +86,35 @@ def forget(scorer: OneScorer, ids: Any, groups: Any) -> FitState:
         raise ValueError("forget needs the rows to drop: pass ids, groups or both.")
     sample, state = remembered(scorer, "forget"), scorer.state
     wanted = [checked_id(row_id, "to forget") for row_id in _several(ids, "ids")]
-    group_keys = {group_key(group): group for group in _several(groups, "groups")}
-    if not wanted and not group_keys:
+    wanted_groups = _several(groups, "groups")
+    if not wanted and not wanted_groups:
         return state
-    _require_present(sample, wanted, group_keys)
-    table = sample.table
-    in_groups = torch.isin(table.groups, torch.tensor(list(group_keys), dtype=torch.long))
-    is_gone = among(table.row_ids(), wanted) | in_groups
+    _require_present(sample, wanted, wanted_groups)
+    hashes = torch.tensor(
+        [key for x in wanted_groups for key in keys_of_group(x)], dtype=torch.long
+    )
+    table, seen = sample.table, sample.seen
+    is_gone = among(table.row_ids(), wanted) | torch.isin(table.groups, hashes)
     if is_gone.all():
         raise ValueError("That would forget every row. Delete the head and its folder instead.")
-    rest = table.take(~is_gone)
+    rest, gone = table.take(~is_gone), table.keys[is_gone]
+    if (names := sample.stray_names) is not None:
+        is_named = among(names.ids, wanted) | torch.isin(names.groups, hashes)
+        sample, gone = sample.without_stray_names(is_named), torch.cat([gone, names.keys[is_named]])
+    gone = gone[~torch.isin(gone, rest.keys)]
+    if sample.strays is not None:
+        named = gone[:0] if sample.stray_names is None else sample.stray_names.keys
+        is_unnamed = ~torch.isin(sample.strays.keys, named)
+        if nameless := int((is_unnamed & torch.isin(sample.strays.keys, seen)).sum()):
+            warn(
+                f"{nameless} known strays were training rows whose ids and groups are no longer "
+                "known, so forget cannot reach them. Fit again if they must go."
+            )
+        sample = sample.with_only_strays(~(is_unnamed & torch.isin(sample.strays.keys, gone)))
     # Packed anew, as the padding would tell the length of a forgotten id.
     rest = replace(rest, ids=packed(unpacked(rest.row_ids())))
     sample = _without_spill(replace(sample, table=rest, seen=rest.keys.unique()))
     trained = state.memory.trained
-    gone = table.keys[is_gone & ~torch.isin(table.keys, rest.keys)]
     memory = replace(state.memory, trained=trained[~torch.isin(trained, gone)])
     cleared = OneScorer(scorer.encoder, state.replace(memory=memory), scorer.task, scorer.config)
     new = refit(cleared, sample, scorer.labels)
@@ -133,13 +147,16 @@ def _no_such(kind: str, absent: list[Any], sample: Sample) -> str:
     return f"No remembered row has the {kind} {listed(absent)}. {fix}"
 
 
-def _require_present(sample: Sample, ids: list[Id], groups: dict[int, Any]) -> None:
+def _require_present(sample: Sample, ids: list[Id], groups: list[Any]) -> None:
     """A misspelt id must not pass for a deletion. Where rows were sampled, any id may be real."""
     present_ids = set(map(str, unpacked(sample.table.row_ids())))
     present_groups = set(sample.table.groups.tolist())
+    if (names := sample.stray_names) is not None:
+        present_ids |= set(map(str, unpacked(names.ids)))
+        present_groups |= set(names.groups.tolist())
     absent = {
         "id": [row_id for row_id in ids if str(row_id) not in present_ids],
-        "group": [group for key, group in groups.items() if key not in present_groups],
+        "group": [group for group in groups if not keys_of_group(group) & present_groups],
     }
     for kind, values in absent.items():
         if values and sample.spill is None:

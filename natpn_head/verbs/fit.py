@@ -17,10 +17,11 @@ from natpn_head.data.placements import STRETCHED
 from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Pass
 from natpn_head.encoding.encoder import Encoder
+from natpn_head.encoding.groups import group_keys
 from natpn_head.families import families_for
 from natpn_head.families.no_target import no_target
 from natpn_head.fitting.allowances import allowances_of
-from natpn_head.fitting.collect import Job, collect, group_keys
+from natpn_head.fitting.collect import Job, collect
 from natpn_head.fitting.context import Context
 from natpn_head.fitting.fit import Fit, fit_head
 from natpn_head.fitting.joint import train_jointly

@@ -12,6 +12,7 @@ from natpn_head.calibration.drift import MAX_DRIFT_ROWS, Drift, compare, signals
 from natpn_head.data.rows import at_most, join_padded
 from natpn_head.encoding.batches import Pass
 from natpn_head.encoding.encoder import Encoder
+from natpn_head.encoding.groups import group_keys
 from natpn_head.prediction import Prediction
 from natpn_head.review.novelty import estimates
 from natpn_head.review.traffic import Traffic
@@ -44,19 +45,20 @@ def embed(encoder: Encoder, state: FitState | None, inputs: Any, run: Pass) -> T
     return join_padded(parts)[torch.tensor(order).argsort()]
 
 
-def drift(scorer: Scorer, inputs: Any, level: float, run: Pass) -> Drift:
+def drift(scorer: Scorer, inputs: Any, groups: Any, level: float, run: Pass) -> Drift:
     scorer.check_weights(tolerates_stale=True)
     level = share("level", level)
     if not scorer.calibration.signal_widths:
         raise RuntimeError("drift has no rows to compare with. Call calibrate first.")
     is_whole = not scorer.labels.per_position
-    scores = scorer.score(scorer.source(inputs), replace(run, keyed=True), latents=is_whole)
+    source, calibration = scorer.source(inputs), scorer.calibration
+    grouped = group_keys(source, groups, allows_missing=True)
+    scores = scorer.score(source, replace(run, keyed=True), latents=is_whole)
     if not len(scores):
         raise ValueError("drift needs a batch of inputs, and there are none.")
-    scores = scores.take(at_most(len(scores), MAX_DRIFT_ROWS))
-    found = compare(
-        scorer.calibration.reference_signals(), signals_of(scorer.family, scores), level
-    )
+    scores = replace(scores, groups=grouped).take(at_most(len(scores), MAX_DRIFT_ROWS))
+    signals = signals_of(scorer.family, scores)
+    found = compare(calibration.reference_signals(), signals, level, calibration.guaranteed)
     if not is_whole:
         return found
     first = scorer.members[0]

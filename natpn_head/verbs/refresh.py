@@ -33,7 +33,8 @@ def refresh(scorer: OneScorer, inputs: Any, labels: Any, groups: Any, run: Pass)
     if memory.kept is not None and memory.kept.strays is not None:
         if changed:
             warn("The known strays' latents are no longer true. Pass them to update again.")
-        sample = replace(sample, strays=None if changed else memory.kept.strays)
+        else:
+            sample = replace(sample, strays=memory.kept.strays, stray_names=memory.kept.stray_names)
     fitted = fit_head(pinning(sample, trained), scorer.labels, context, network)
     if sample.classes and not encoder.keeps_classifier and not sample.totals().all():
         absent = scorer.labels.only((sample.totals() == 0).nonzero()[:, 0].tolist()).classes

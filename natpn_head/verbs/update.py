@@ -7,10 +7,11 @@ import torch
 
 from natpn_head.basics.notices import listed, warn
 from natpn_head.encoding.batches import Pass
+from natpn_head.encoding.groups import group_keys
 from natpn_head.families.no_target import no_target
 from natpn_head.fitting.collect import collect
 from natpn_head.fitting.fit import fit_head
-from natpn_head.fitting.row_ids import RowIds
+from natpn_head.fitting.row_ids import RowIds, checked_ids, rows_of
 from natpn_head.fitting.sample import Sample
 from natpn_head.fitting.strays import with_strays
 from natpn_head.labels import ClassLabels, Labels, as_rows
@@ -26,14 +27,52 @@ def update(
     encoder, sample, source = scorer.encoder, remembered(scorer, "update"), scorer.source(inputs)
     known, context = scorer.labels, scorer.context()
     strays = stray_source(encoder, context, known, unfamiliar, scorer.state.columns)
-    if source.count() or strays is None:
+    if not source.count() and strays is not None:
+        names = None if _is_empty(ids) else checked_ids(strays, ids)
+        grouped = None if _is_empty(groups) else group_keys(strays, groups)
+        both = with_strays(sample, encoder, strays, run, names, grouped)
+    else:
         rows = labels_to_learn(source, labels, known, encoder.keeps_classifier)
         known = grown(replace(known, names=source.label_names), rows)
         job = job_of(encoder, context, source, known, rows is not None, groups, run)
         job = replace(job, ids=RowIds.of(source, inputs, ids, sample))
         sample = sample.with_more_classes(len(known.classes) - len(scorer.labels.classes))
-        sample = collect(job, encoder.batches(source, job.run), sample)
-    return refit(scorer, with_strays(sample, encoder, strays, run), known, run.progress)
+        both = collect(job, encoder.batches(source, job.run), sample)
+        both = with_strays(both, encoder, strays, run)
+    state = refit(scorer, both, known, run.progress)
+    _report_changes(sample, both)
+    return state
+
+
+def _is_empty(values: Any) -> bool:
+    return values is None or not as_rows(values)
+
+
+def _report_changes(before: Sample, after: Sample) -> None:
+    """Warns of the remembered rows that an update replaced, made strays of, or contradicts."""
+    is_added = after.table.owners > before.table.owners.max()
+    old, added, stayed = before.table, after.table.take(is_added), after.table.take(~is_added)
+    old_rows, added_ids = rows_of(old), {str(row.id) for row in rows_of(added)}
+    if replaced := [row.id for row in old_rows if str(row.id) in added_ids]:
+        warn(
+            f"update replaced {len(replaced):,} remembered row{'s' * (len(replaced) > 1)} of the "
+            f"same id or input: {listed(replaced, 5)}. To add a row beside one, give it a new id."
+        )
+    strays = set() if after.strays is None else set(after.strays.keys.tolist())
+    if moved := [row.id for row in old_rows if row.key in strays]:
+        warn(
+            f"update moved {len(moved):,} remembered row{'s' * (len(moved) > 1)} to the known "
+            f"strays, as unfamiliar has the same input: {listed(moved, 5)}."
+        )
+    if after.classes:
+        held = set(zip(stayed.keys.tolist(), stayed.targets.tolist(), strict=True))
+        repeats = added.take(torch.isin(added.keys, stayed.keys) & added.labelled)
+        pairs = zip(repeats.keys.tolist(), repeats.targets.tolist(), strict=True)
+        if count := len({key for key, label in pairs if (key, label) not in held}):
+            warn(
+                f"The head has {count:,} of these inputs under another label, and now keeps both. "
+                "To correct a row, pass its id in ids=, or use relabel."
+            )
 
 
 def remove_labels(scorer: OneScorer, labels: Any) -> FitState:
