@@ -4,7 +4,10 @@ BIN := $(VENV)/bin
 
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test pytest test-all lint docs outputs test-lowest
+# ONNX Runtime reports to its maker unless told not to.
+export ORT_DISABLE_TELEMETRY ?= 1
+
+.PHONY: demo test pytest test-slow test-all lint docs outputs test-lowest
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/demo.py
@@ -13,6 +16,9 @@ test: lint pytest
 
 pytest: $(VENV)/.test
 	$(BIN)/python $(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.test
+	$(BIN)/python $(PYTEST) -m slow
 
 test-all: lint
 	$(BIN)/python $(PYTEST)

@@ -23,7 +23,7 @@ COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
 
 
 def slow(*cases):
-    """Cases of a parametrized test that `make test` leaves to `make test-all`."""
+    """Cases of a parametrized test that `make test` leaves to `make test-slow`."""
     rows = (case if isinstance(case, tuple) else (case,) for case in cases)
     return [pytest.param(*row, marks=pytest.mark.slow) for row in rows]
 
