@@ -7,15 +7,17 @@ from typing import Any
 
 from natpn_head.backends import BackendError
 from natpn_head.predictor import Predictor
+from natpn_head.serving.body import Group
 
 EXPLAINED = ("reason", "signals", "neighbours")
 
 
 @dataclass(frozen=True)
 class Question:
-    """One request's inputs. `size` is that of its body, in bytes."""
+    """One request's inputs, and the group of each. `size` is that of its body, in bytes."""
 
     inputs: list[Any]
+    groups: list[Group]
     explains: bool
     size: int
 

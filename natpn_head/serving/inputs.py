@@ -6,7 +6,6 @@ passed on only to a model that is known to read it as text.
 
 import base64
 import io
-import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,7 +26,6 @@ PICTURE_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
 # Hours of silence fit into a small file.
 MAX_SOUND_SECONDS, MAX_SOUND_RATE, MAX_SOUND_SAMPLES = 300, 384_000, 30_000_000
 DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
-USAGE = 'Send {"inputs": [...]}, with "explain": true for explanations.'
 
 
 @dataclass(frozen=True)
@@ -46,21 +44,6 @@ class Kind:
             except ValueError as error:
                 raise ValueError(f"Row {row}: {error}") from error
         return inputs
-
-
-def parse_body(body: bytes) -> tuple[list[Any], bool]:
-    """A request's inputs, still as JSON, and whether it asks for explanations."""
-    try:
-        found = json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"The body is not JSON: {error}. {USAGE}") from error
-    if not isinstance(found, dict) or not isinstance(found.get("inputs"), list):
-        raise ValueError(f"The body has no list of inputs. {USAGE}")
-    if unknown := [name for name in found if name not in ("inputs", "explain")]:
-        raise ValueError(f"The field {unknown[0]!r:.60} is unknown. {USAGE}")
-    if not isinstance(explains := found.get("explain", False), bool):
-        raise ValueError(f'"explain" must be true or false, not {explains!r:.60}.')
-    return found["inputs"], explains
 
 
 def kind_of(model: Predictor) -> Kind:

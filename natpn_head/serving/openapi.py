@@ -3,6 +3,7 @@
 from typing import Any
 
 from natpn_head.calibration import DECISIONS
+from natpn_head.serving.body import MAX_GROUP_LENGTH
 from natpn_head.serving.inputs import Kind
 
 FIELDS = {
@@ -29,9 +30,22 @@ REFUSALS = {
 
 
 def describe_predict(kind: Kind) -> dict[str, Any]:
+    group = {"type": ["string", "number", "null"], "maxLength": MAX_GROUP_LENGTH}
     asked = {
         "inputs": {"type": "array", "items": kind.schema, "description": f"The {kind.name}."},
         "explain": {"type": "boolean", "default": False},
+        "group": {
+            **group,
+            "default": None,
+            "description": "The user or conversation that all these inputs come from. The test "
+            "for drift does not take the inputs of one group to be independent.",
+        },
+        "groups": {
+            "type": ["array", "null"],
+            "items": group,
+            "default": None,
+            "description": "In place of group: one per input.",
+        },
     }
     request = {"type": "object", "properties": asked, "required": ["inputs"]}
     fields = {name: {"description": meaning} for name, meaning in FIELDS.items()}

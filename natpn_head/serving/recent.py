@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from natpn_head.calibration.drift import Drift
+from natpn_head.serving.body import Group
 from natpn_head.serving.options import MEGABYTE
 
 MAX_BYTES = 128 * MEGABYTE
@@ -29,19 +30,20 @@ class Report:
 class RecentTraffic:
     """The `most` latest inputs, which `test` gets in a thread. Call it from the event loop."""
 
-    def __init__(self, test: Callable[[list[Any]], Drift], most: int) -> None:
+    def __init__(self, test: Callable[..., Drift], most: int) -> None:
         self._test, self._most = test, most
-        self._kept: deque[tuple[Any, int]] = deque()
+        self._kept: deque[tuple[Any, Group, int]] = deque()
         self._bytes, self._has_changed, self._tested_at = 0, False, -math.inf
         self._running: asyncio.Future[None] | None = None
         self.latest: Report | None = None
 
-    def add(self, inputs: list[Any]) -> None:
-        for item in inputs:
-            self._kept.append((item, size := _bytes_of(item)))
+    def add(self, inputs: list[Any], groups: list[Group]) -> None:
+        """Keeps these inputs with their groups, and drops the oldest that no longer fit."""
+        for item, group in zip(inputs, groups, strict=True):
+            self._kept.append((item, group, size := _bytes_of(item) + _bytes_of(group)))
             self._bytes += size
         while len(self._kept) > self._most or self._bytes > MAX_BYTES:
-            self._bytes -= self._kept.popleft()[1]
+            self._bytes -= self._kept.popleft()[-1]
         self._has_changed = True
 
     async def report(self) -> Report | None:
@@ -60,17 +62,17 @@ class RecentTraffic:
     def _start(self) -> asyncio.Future[None] | None:
         if not self._has_changed or not self._kept:
             return None
-        inputs = [item for item, _ in self._kept]
-        running = asyncio.create_task(self._run(inputs))
+        inputs, groups, _ = map(list, zip(*self._kept, strict=True))
+        running = asyncio.create_task(self._run(inputs, groups))
         self._running, self._has_changed = running, False
         return running
 
-    async def _run(self, inputs: list[Any]) -> None:
+    async def _run(self, inputs: list[Any], groups: list[Group]) -> None:
         found: Drift | Exception
         try:
             # The thread ends with the test, so that its team of workers does too.
             with ThreadPoolExecutor(1, "natpn-drift") as thread:
-                found = await asyncio.wrap_future(thread.submit(self._test, inputs))
+                found = await asyncio.wrap_future(thread.submit(self._test, inputs, groups=groups))
         except Exception as error:
             found, self._has_changed = error, True  # the failure may pass, so try again
         self.latest, self._running = Report(len(inputs), found), None

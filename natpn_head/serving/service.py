@@ -13,9 +13,10 @@ from natpn_head.encoding.encoder import Backbone
 from natpn_head.predictor import Predictor
 from natpn_head.serving.answers import Answer, Question, answer_each, is_bad_input
 from natpn_head.serving.batcher import Batcher
+from natpn_head.serving.body import parse_body
 from natpn_head.serving.connections import wait_for_hang_up
 from natpn_head.serving.health import Health, log
-from natpn_head.serving.inputs import kind_of, parse_body
+from natpn_head.serving.inputs import kind_of
 from natpn_head.serving.metrics import CLIENT_LEFT, Metrics
 from natpn_head.serving.options import Options
 from natpn_head.serving.recent import RecentTraffic
@@ -60,7 +61,7 @@ class Service:
             raise HTTPException(CLIENT_LEFT, "The client hung up.") from error
         if isinstance(found, Exception):
             raise HTTPException(422, str(found)) if is_bad_input(found) else _failure(found)
-        self.recent.add(question.inputs)
+        self.recent.add(question.inputs, question.groups)
         self.metrics.count_answer(found, time.perf_counter() - start)
         return found
 
@@ -111,7 +112,7 @@ class Service:
 
     def _question(self, body: bytes) -> Question:
         try:
-            items, explains = parse_body(body)
+            items, groups, explains = parse_body(body)
             if explains and not self._can_explain:
                 raise ValueError("This head predicts per token or pixel, and cannot explain those.")
             if len(items) > (most := self.options.max_queue):
@@ -121,7 +122,7 @@ class Service:
                     "or raise --max-queue.",
                 )
             self._require_room(len(items), len(body))
-            return Question(self.kind.read_all(items), explains, len(body))
+            return Question(self.kind.read_all(items), groups, explains, len(body))
         except ValueError as error:
             raise HTTPException(422, str(error)) from error
 
