@@ -9,7 +9,7 @@ result of `run`; `channels_first` gives its layout and `pooling` how its positio
 import threading
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ from natpn_head.data.placements import Placement
 from natpn_head.data.rows import Reading
 
 Route = dict[str, Any]
+AsInput = Callable[[Image.Image], Any]
 # Classes of repeated modules that hold this share of the best one's weights are also candidates.
 BLOCK_SHARE = 0.8
 
@@ -93,15 +94,37 @@ class HookedAdapter(Adapter):
         """Whether pictures keep the borders that a centre crop would take."""
         return per_position or self.task == "anomaly"
 
+    def columns_read(self, names: list[str]) -> list[str] | None:
+        """Which columns of a frame of texts or pictures are read. None if any may be."""
+        folded = {name.lower(): name for name in names}
+        if folded.keys() & {"input_ids", "pixel_values"}:
+            return None
+        # Until a model with two towers has seen inputs, a text goes before a picture.
+        may_be_text = hasattr(self.core, "get_text_features") and "modality" not in self.plan
+        if self.takes_images() and not (may_be_text and "text" in names):
+            return [folded[name] for name in kinds.PICTURE_COLUMNS if name in folded][:1] or None
+        main = getattr(self.core, "main_input_name", None)
+        is_text = may_be_text or main == "input_ids" or self.plan.get("modality") == "text"
+        is_own_function = self.processor and not hasattr(self.processor, "save_pretrained")
+        if not is_text or "text" not in folded or (is_own_function and "text_pair" in names):
+            return None
+        return [name for name in names if name in (folded["text"], "text_pair")]
+
     def placement_of(self, item: Any, per_position: bool) -> Placement | None:
         if not self.takes_images() or (found := kinds.picture_size(item)) is None:
             return None
         size, is_raw = found
+        return self.probed_placement(size, per_position) if is_raw else Placement(*size)
+
+    def probed_placement(
+        self, size: tuple[int, int], per_position: bool, as_input: AsInput = lambda picture: picture
+    ) -> Placement:
+        """Where a picture of this size lands. `as_input` gives test pictures the user's form."""
 
         def preprocess(picture: Image.Image) -> Tensor:
-            return self.main_input(self.encode([picture], per_position)[0].tensors)
+            return self.main_input(self.encode([as_input(picture)], per_position)[0].tensors)
 
-        return self._placer.placement(size, preprocess) if is_raw else Placement(*size)
+        return self._placer.placement(size, preprocess)
 
     def prepare(self, example: Encoded, per_position: bool) -> None:
         mode = mode_of(per_position)

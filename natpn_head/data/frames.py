@@ -1,12 +1,22 @@
-"""Which columns of a data frame are features, matched by name."""
+"""Which columns of a data frame are read, matched by name."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from natpn_head.basics.notices import listed, warn
+from natpn_head.labels.base import as_rows, is_missing
 
 LABEL_NAMES = ("label", "labels")
+
+
+class FeatureNames(list[str]):
+    """The columns that a head is fitted on. `unused` are the others that the user knows of."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        super().__init__(names)
+        self.unused: set[str] = set()
 
 
 def named_columns(inputs: Any) -> dict[str, Any]:
@@ -16,7 +26,22 @@ def named_columns(inputs: Any) -> dict[str, Any]:
     return named if len(named) == len(keys) else {}
 
 
+def holds(column: Any, values: Any) -> bool:
+    """Whether a frame's column has just these values, such as the labels given beside it."""
+    ours, theirs = as_rows(column), as_rows(values)
+    return len(ours) == len(theirs) and all(map(_is_same_cell, ours, theirs))
+
+
+def _is_same_cell(one: Any, other: Any) -> bool:
+    if one is other or (is_missing(one) and is_missing(other)):
+        return True
+    return bool(
+        np.array_equal(one, other) if isinstance(one, np.ndarray) else (one == other) is True
+    )
+
+
 def holds_raw_inputs(inputs: Any) -> bool:
+    """Whether this is a frame of texts or pictures, rather than of features."""
     return any(name.lower() in ("text", "image") for name in named_columns(inputs))
 
 
@@ -26,12 +51,10 @@ def feature_columns(inputs: Any, labels: Any = None) -> list[str] | None:
 
     def is_label(name: str, key: Any) -> bool:
         theirs = labels[given[name]] if name in named_columns(labels) else labels
-        return name.lower() in LABEL_NAMES or (
-            name in given and np.array_equal(inputs[key], theirs)
-        )
+        return name.lower() in LABEL_NAMES or (name in given and holds(inputs[key], theirs))
 
     names = [name for name, key in named_columns(inputs).items() if not is_label(name, key)]
-    return None if holds_raw_inputs(inputs) else names or None
+    return FeatureNames(names) if names and not holds_raw_inputs(inputs) else None
 
 
 def features_of(frame: Any, fitted: list[str] | None) -> Any:

@@ -2,28 +2,26 @@
 
 import io
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from natpn_head.basics.limits import MAX_ELONGATION, MAX_PIXELS
 from natpn_head.basics.notices import warn
+from natpn_head.basics.picture_files import is_encoded_image as is_encoded_image
+from natpn_head.basics.picture_files import opened
 
 # Floats and 32-bit integers state no range, and resampling leaves values a little past theirs.
 OVERSHOOT = 2
+USE_ALL_BANDS = (
+    "To use every band, give an array to a model with as many channels, such as timm's with "
+    "in_chans=."
+)
 
 
 class UnreadableImageError(ValueError):
     pass
-
-
-def is_encoded_image(item: Any) -> bool:
-    """A Hugging Face data set's image that has not been decoded."""
-    return isinstance(item, Mapping) and set(item) == {"bytes", "path"}
 
 
 def open_image(item: Any) -> Image.Image:
@@ -32,15 +30,15 @@ def open_image(item: Any) -> Image.Image:
         item = item["bytes"] or item["path"]
     name = os.fspath(item) if isinstance(item, str | os.PathLike) else "An image"
     try:
-        if isinstance(item, Image.Image):
-            return _as_shown(item)
         if isinstance(item, np.ndarray):
+            _check_bands(item)
             if item.dtype == np.uint16 and item.shape[2:] > (1,):  # PIL has no 16-bit colour
                 item = _from_sixteen_bits(item).round().astype(np.uint8)
             return _as_shown(Image.fromarray(item[..., 0] if item.shape[2:] == (1,) else item))
-        if not isinstance(item, str | os.PathLike | bytes):
+        if not isinstance(item, Image.Image | str | os.PathLike | bytes):
             raise ValueError(f"it is a {type(item).__name__}, not a PIL image, a path or an array")
-        with _opened(item) as image:
+        with opened(item) as image:
+            _warn_of_unread_bands(image)
             return _as_shown(image)
     except (MemoryError, Warning):
         raise
@@ -50,30 +48,38 @@ def open_image(item: Any) -> Image.Image:
 
 def shown_size(item: Any) -> tuple[int, int] | None:
     """The (height, width) that `open_image` gives a PIL image or a file; None if it is unreadable."""
-    if is_encoded_image(item):
-        item = item["bytes"] or item["path"]
     try:
-        if not isinstance(item, Image.Image):
-            with _opened(item) as image:
-                return shown_size(image)
-        if item.format == "TIFF":  # which turns itself as it loads
-            item.load()
-        is_turned = item.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        with opened(item) as image:
+            if image.format == "TIFF":  # which turns itself as it loads
+                image.load()
+            is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            return (image.width, image.height) if is_turned else (image.height, image.width)
     except Exception:  # which `open_image` reports
         return None
-    return (item.width, item.height) if is_turned else (item.height, item.width)
 
 
-@contextmanager
-def _opened(item: Any) -> Iterator[Image.Image]:
-    """Never by name: Pillow then maps the file, and scrambles a grey TIFF that is to be turned."""
-    with io.BytesIO(item) if isinstance(item, bytes) else Path(item).open("rb") as file:
-        try:
-            image = Image.open(file)
-        except UnidentifiedImageError as error:
-            raise ValueError("cannot identify image file") from error
-        with image:
-            yield image
+def _check_bands(pixels: np.ndarray) -> None:
+    """Raises at more bands than a picture shows. Warns if the last is unlikely to be transparency."""
+    bands = pixels.shape[2] if pixels.ndim == 3 else 1
+    if bands > 4:
+        raise ValueError(f"it has {bands} bands, not grey, RGB or RGBA. {USE_ALL_BANDS}")
+    if bands in (2, 4):
+        last = pixels[..., -1]
+        if np.mean((last > 0) & (last < np.iinfo(last.dtype).max)) > 0.5:
+            warn(f"The last of a picture's {bands} bands is taken as transparency. {USE_ALL_BANDS}")
+
+
+def _warn_of_unread_bands(image: Image.Image) -> None:
+    """Pillow reads a TIFF's first page only, and skips bands that are not colour or transparency."""
+    if image.format != "TIFF":
+        return
+    bands = image.getexif().get(ExifTags.Base.SamplesPerPixel, 1)
+    if bands > (
+        read := len(image.mode.removesuffix("X") if "X" in image.mode else image.getbands())
+    ):
+        warn(f"Only {read} of a TIFF's {bands} bands are read. {USE_ALL_BANDS}")
+    elif getattr(image, "is_animated", False):
+        warn(f"Only one page of a TIFF with several is read. {USE_ALL_BANDS}")
 
 
 def _as_shown(image: Image.Image) -> Image.Image:

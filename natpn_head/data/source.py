@@ -4,7 +4,9 @@ import copy
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from numbers import Number
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,11 +14,15 @@ from PIL import Image
 from torch import Tensor
 from torch.utils import data
 
-from natpn_head.basics.notices import warn
-from natpn_head.data.frames import LABEL_NAMES, features_of, holds_raw_inputs, named_columns
+from natpn_head.basics.missing import as_array
+from natpn_head.basics.notices import listed, warn
+from natpn_head.data.frames import LABEL_NAMES, features_of, holds, holds_raw_inputs, named_columns
 from natpn_head.data.images import is_encoded_image
+from natpn_head.data.mask_sizes import Place, check_mask_sizes
 from natpn_head.labels import Labels, as_rows
 from natpn_head.labels.absent import NO_LABELS, check_all_good
+from natpn_head.labels.base import plain
+from natpn_head.labels.masks import is_picture_path, read_label
 from natpn_head.labels.names import Naming, names_of
 
 IsOne = Callable[[Sequence[int]], bool]
@@ -26,9 +32,18 @@ class Source:
     """Inputs and their labels. `rows` is set where they can be indexed.
 
     Of a data frame it takes the `columns` of these names, or else all but a label column.
+    `place` gives the size of an input that is a picture and may have a mask; features have none.
+    `known_unused` names the columns that need no warning, and grows with each warning.
     """
 
-    def __init__(self, inputs: Any, is_one: IsOne, columns: list[str] | None = None) -> None:
+    def __init__(
+        self,
+        inputs: Any,
+        is_one: IsOne,
+        columns: list[str] | None = None,
+        place: Place | None = None,
+        known_unused: set[str] | None = None,
+    ) -> None:
         self.rows: Any = None
         self.labels: list[Any] | None = None
         # Whether an item may carry its label, as a data set's (input, label) pairs do.
@@ -40,16 +55,25 @@ class Source:
         self._given = inputs
         self._naming: Naming | None = None
         self._observer: Callable[[int, Any], None] | None = None
-        if (named := named_columns(inputs)) and not holds_raw_inputs(inputs):
+        self._place = place
+        self._read_label: Callable[[Any], Any] = plain
+        self._unused: list[str] = []
+        self._known_unused = set() if known_unused is None else known_unused
+        if named := named_columns(inputs):
             keys = [key for name, key in named.items() if name.lower() in LABEL_NAMES]
-            self._label_column = inputs[keys[0]] if keys else None
-            inputs = features_of(inputs, columns)
+            if not holds_raw_inputs(inputs):
+                self._label_column = inputs[keys[0]] if keys else None
+                inputs = features_of(inputs, columns)
+            elif columns:
+                inputs = inputs[[key for x, key in named.items() if x in columns or key in keys]]
+            read = named_columns(inputs)
+            self._unused = [x for x, key in named.items() if x not in read and key not in keys]
         self._adopt(inputs, is_one)
         self.size: int | None = None if self.rows is None else len(self.rows)
 
     @property
     def index(self) -> Any:
-        """That of a frame or a Series; None for other inputs."""
+        """The index of a frame or a Series; None for other inputs."""
         index = getattr(self._given, "index", None) if hasattr(self._given, "to_numpy") else None
         return index if index is not None and len(index) == self.size else None
 
@@ -117,10 +141,14 @@ class Source:
         item, label = _split(item) if self.carries_labels else (item, None)
         if self._observer is not None:
             self._observer(index, item)
-        return item, self._matched(label) if self.labels is None else self.labels[index]
+        return item, self._matched(label, index) if self.labels is None else self.labels[index]
 
-    def _matched(self, label: Any) -> Any:
-        return self._naming.label(label) if self._naming else label
+    def _matched(self, label: Any, index: int) -> Any:
+        """A label in the head's own terms, with a mask read from its file."""
+        try:
+            return self._read_label(plain(self._naming.label(label) if self._naming else label))
+        except ValueError as error:
+            raise ValueError(f"Row {index}: {error}") from error
 
     def observed(self, observer: Callable[[int, Any], None]) -> "Source":
         """The same inputs, each of which is shown to `observer`, with its index, as it is read."""
@@ -150,7 +178,23 @@ class Source:
             raise ValueError(
                 f"There are {self.count()} inputs but {len(rows)} {name}. Give one for each input."
             )
+        theirs = named_columns(values) or {str(getattr(values, "name", None)): None}
+        for column, key in named_columns(self._given).items():
+            if column in self._unused and (column in theirs or holds(self._given[key], rows)):
+                self._known_unused.add(column)
         return rows
+
+    def warn_of_unused_columns(self) -> None:
+        """Names a frame's columns that are neither inputs nor labels, groups or ids, once."""
+        if new := [name for name in self._unused if name not in self._known_unused]:
+            self._known_unused.update(new)
+            advice = "Only the features of fit are."
+            if isinstance(self.rows, _Columns):
+                advice = (
+                    'A backbone reads "text" (with "text_pair") or "image". To use other columns, '
+                    "join them to the features of embed() and fit a NatPNHead."
+                )
+            warn(f"These columns are not read: {listed(new, 30)}. {advice}")
 
     def find_labels(
         self, given: Any, known: Labels | None = None, learns: bool = True
@@ -170,19 +214,50 @@ class Source:
             own = names_of(self._given if given is None else given, LABEL_NAMES)
             self._naming = Naming(own, known, learns)
             given = self._naming.columns(given)
-        if given is not None:
-            self.labels = list(map(self._matched, self.per_input(given, "labels")))
-            return self.labels
-        if not self.carries_labels or not _has_label_slot(next(self._items(), None)):
+        found = self._carried_labels() if given is None else self.per_input(given, "labels")
+        if known is not None and found:
+            self._read_label = self._label_reader(found, known)
+        found = [self._matched(label, index) for index, label in enumerate(found)]
+        if given is None and all(label is None for label in found):
             return None
+        self.size = len(found)
+        self.labels = None if given is None and self.rows is None else found
+        if found and known is not None and self._place and len(getattr(found[0], "shape", ())) > 1:
+            check_mask_sizes(self, self._place)
+        return found
+
+    def _carried_labels(self) -> list[Any]:
+        """The labels that the items carry, as they come; empty if they carry none."""
+        if not self.carries_labels or not _has_label_slot(next(self._items(), None)):
+            return []
         columns = getattr(self.rows, "column_names", None) or ()
         column = next((name for name in columns if name.lower() in LABEL_NAMES), None)
-        carried = map(self._matched, self.rows[column]) if column else (x for _, x in self)
-        found = as_rows(list(carried))
-        if all(label is None for label in found):
-            return None
-        self.size, self.labels = len(found), None if self.rows is None else found
-        return found
+        return as_rows(list(self.rows[column]) if column else [_split(x)[1] for x in self._items()])
+
+    def _label_reader(self, labels: list[Any], known: Labels) -> Callable[[Any], Any]:
+        """What turns the labels that are masks, in any form, into the form that the head takes."""
+        first = labels[0]
+        reads_paths = is_picture_path(first)
+        if (
+            getattr(first, "ndim", 0) > 2
+            and first.shape == getattr(self._first_input(), "shape", ())[:-1]
+        ):
+            return plain  # for the features of a volume, whose labels have no channels
+        if reads_paths and not known.per_position:
+            # Classes may be named like files too, but then they repeat, and no file has the name.
+            are_files = Path(first).is_file() or len(set(map(str, labels))) == len(labels)
+            is_first_fit = not known.classes and not known.shape_is_known
+            item = self._first_input()
+            has_grid = (
+                self._place(item) is not None if self._place else getattr(item, "ndim", 0) == 3
+            )
+            reads_paths = are_files and is_first_fit and has_grid
+        has_one_class = known.has_classes and not known.depth()
+        return partial(read_label, has_one_class=has_one_class, reads_paths=reads_paths)
+
+    def _first_input(self) -> Any:
+        item = next(self._items())
+        return _split(item)[0] if self.carries_labels else item
 
     def has_known_labels(self, given: Any, known: Labels) -> bool:
         """Whether there are labels; raises, before the backbone runs, at any that is not known."""
@@ -196,7 +271,7 @@ class _Columns:
 
     def __init__(self, columns: Mapping[str, Any]) -> None:
         self.columns = {
-            name: values.to_numpy() if hasattr(values, "to_numpy") else values
+            name: as_array(values) if hasattr(values, "to_numpy") else values
             for name, values in columns.items()
         }
         lengths = {name: len(x) if hasattr(x, "__len__") else 1 for name, x in self.columns.items()}
@@ -214,8 +289,8 @@ class _Columns:
 def _array_rows(array: Any, is_one: IsOne) -> Any:
     if holds_raw_inputs(array):
         return _Columns({str(name): array[name] for name in array.columns})
-    if hasattr(array, "to_numpy"):
-        array = array.to_numpy()
+    if not isinstance(array, Tensor):
+        array = as_array(array)
     if isinstance(array, np.ndarray) and array.dtype.kind in "OUS":
         return array if array.ndim > 1 else np.atleast_1d(array).tolist()
     if array.ndim == 0:
@@ -238,7 +313,7 @@ def _mapping_rows(inputs: Mapping[str, Any], is_one: IsOne) -> Any:
 
 
 def _could_carry_label(item: Any) -> bool:
-    """In a plain list. Two strings could be a text and its label or a pair of texts, so not those."""
+    """Whether a list's item may hold its own label. Two strings do not: they may be two texts."""
     is_pair = (
         isinstance(item, tuple) and len(item) == 2 and (item[1] is None or np.isscalar(item[1]))
     )
@@ -246,7 +321,7 @@ def _could_carry_label(item: Any) -> bool:
 
 
 def _has_label_slot(item: Any) -> bool:
-    """Even an empty one, since later items may fill theirs."""
+    """Whether an item has a place for a label, even if that holds None."""
     if isinstance(item, Mapping):
         return any(str(name).lower() in LABEL_NAMES for name in item)
     return _split(item)[0] is not item and len(item) == 2

@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from natpn_head.adapter import Adapter
+from natpn_head.data.frames import FeatureNames, holds_raw_inputs, named_columns
 from natpn_head.data.placements import Placement
 from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Batch, Pass
@@ -19,6 +20,14 @@ from natpn_head.encoding.processes import ALONE, Team, assemble
 from natpn_head.encoding.reading import check_inputs, precision_name, read_with_torch
 from natpn_head.encoding.unfreezing import Thaw
 from natpn_head.labels import Labels
+
+
+@runtime_checkable
+class ChoosesColumns(Protocol):
+    """An adapter that can tell which columns of a frame of texts or pictures it reads."""
+
+    def columns_read(self, names: list[str]) -> list[str] | None:
+        """Some of these names, or None if it may read any."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,7 @@ class Encoder(ABC):
         """The labels that a fit from scratch starts from."""
 
     def output_names(self) -> list[Any] | None:
-        """Those of a kept classifier; empty if it has no names."""
+        """The names of a kept classifier's outputs: empty if it has none, None if none is kept."""
         return None
 
     def team(self, verb: str) -> Team:
@@ -60,7 +69,7 @@ class Encoder(ABC):
         return [None] * len(indices)
 
     def placement_of(self, item: Any, per_position: bool) -> Placement | None:
-        """None where the input is no picture."""
+        """A picture's size and where preprocessing puts it; None for other inputs."""
         return None
 
     def shifts_matter(self) -> bool:
@@ -83,9 +92,11 @@ class Identity(Encoder):
     """Takes features as they are."""
 
     def source(self, inputs: Any, columns: list[str] | None) -> Source:
-        return Source(inputs, lambda shape: len(shape) == 1, columns)
+        unused = columns.unused if isinstance(columns, FeatureNames) else None
+        return Source(inputs, lambda shape: len(shape) == 1, columns, known_unused=unused)
 
     def batches(self, source: Source, run: Pass) -> Iterator[Batch]:
+        source.warn_of_unused_columns()
         return run.watched(feature_batches(source, run, self.device), source)
 
     def new_labels(self, kind: type[Labels], source: Source, rows: list[Any] | None) -> Labels:
@@ -108,9 +119,23 @@ class Backbone(Encoder):
         return cls(device, dtype, adapter.backbone, kept, thaw, **own)
 
     def source(self, inputs: Any, columns: list[str] | None) -> Source:
-        return Source(inputs, self.adapter.is_one_input, columns)
+        adapter = self.adapter
+        if holds_raw_inputs(inputs):
+            names = list(named_columns(inputs))
+            columns = adapter.columns_read(names) if isinstance(adapter, ChoosesColumns) else None
+
+        def place(item: Any) -> Placement | None:
+            return adapter.placement_of(item, True) if adapter.pooling in (None, "none") else None
+
+        return Source(inputs, adapter.is_one_input, columns, place, self._known_unused())
+
+    def _known_unused(self) -> set[str]:
+        """The columns already known to be unused. They stay on the adapter, which outlives a call."""
+        known: set[str] = vars(self.adapter).setdefault("_unused_columns", set())
+        return known
 
     def batches(self, source: Source, run: Pass) -> Iterator[Batch]:
+        source.warn_of_unused_columns()
         return run.watched(read_with_torch(self.adapter, source, run, self.autocast), source)
 
     def output_names(self) -> list[Any] | None:

@@ -8,7 +8,10 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
+
+from natpn_head.basics.missing import as_array, is_pandas_na
 
 IGNORE = -100
 VOID_PIXEL = 255
@@ -23,8 +26,8 @@ def as_rows(labels: Any, name: str = "labels") -> list[Any]:
         raise ValueError(f"{name} must be in input order: pass a list, array, tensor or Series.")
     if isinstance(labels, Tensor):
         labels = _numpy(labels)
-    elif hasattr(labels, "to_numpy"):
-        labels = labels.to_numpy()
+    elif hasattr(labels, "to_numpy") or isinstance(labels, np.ndarray):
+        labels = as_array(labels)
     if isinstance(labels, np.ndarray):
         labels = np.atleast_1d(labels)
         return list(labels) if labels.ndim > 1 else [plain(x) for x in labels.tolist()]
@@ -38,11 +41,14 @@ def _numpy(tensor: Tensor) -> np.ndarray:
 
 
 def plain(label: Any) -> Any:
-    if type(label) in (str, int, float, bool):
+    """In Python's own types or as an array. A PIL image stays, to keep its palette and format."""
+    if type(label) in (str, int, float, bool) or isinstance(label, Image.Image):
         return label
+    if is_pandas_na(label):
+        return math.nan
     if isinstance(label, Tensor):
         label = _numpy(label)
-    if hasattr(label, "__array_interface__"):  # NumPy scalars and PIL masks too
+    if hasattr(label, "__array_interface__"):  # NumPy scalars too
         array = np.asarray(label)
         return array.item() if array.ndim == 0 else array
     return [plain(x) for x in label] if isinstance(label, list | tuple | set) else label
@@ -53,7 +59,7 @@ def is_missing(label: Any) -> bool:
         label is None
         or (isinstance(label, float) and math.isnan(label))
         or (isinstance(label, str) and not label.strip())
-        or type(label).__name__ in ("NAType", "NaTType")
+        or is_pandas_na(label)
     )
 
 
@@ -87,21 +93,18 @@ class Labels(ABC):
         """Checks every row, and returns the labels grown to cover them."""
         if not self.per_position:
             return self._learn(rows, _row)
-        learned = self._learn_positions(rows, self)
-        # Only now does it show whether 255 is a class, or marks the pixels to ignore.
-        is_class = len(self.classes) <= VOID_PIXEL < len(learned.classes)
-        return self._learn_positions(rows, learned) if is_class else learned
-
-    def _learn_positions(self, rows: list[Any], reader: "Labels") -> Self:
         values: list[Any] = []
         owners: list[int] = []
-        for index, row in enumerate(rows):
-            present = self._distinct(reader._positions(row, index)[0])
+        for index, present in enumerate(self._labels_present(rows)):
             values += present
             owners += [index] * len(present)
         if not values:
             raise ValueError("Every position is ignored; label at least some tokens or pixels.")
         return self._learn(values, lambda i: _row(owners[i]))
+
+    def _labels_present(self, rows: list[Any]) -> list[list[Any]]:
+        """For each input with labels per position, the labels that occur in it."""
+        return [self._distinct(self._positions(row, i)[0]) for i, row in enumerate(rows)]
 
     def check_known(self, rows: list[Any]) -> None:
         """Raises at the first label that is not valid, or is of another class than ours."""
@@ -119,8 +122,12 @@ class Labels(ABC):
     def encode_positions(self, row: Any, grid: Sequence[int], index: int) -> tuple[Tensor, Tensor]:
         """The targets of one input's labelled positions, and a flat mask of those positions."""
         if len(grid) == 2:
-            row = _at_cell_centres(np.asarray(row), grid, index)
-        values, labelled = self._positions(row, index)
+            row = at_cell_centres(np.asarray(row), grid, index)
+        return self._encode_labelled(*self._positions(row, index), grid, index)
+
+    def _encode_labelled(
+        self, values: Any, labelled: np.ndarray, grid: Sequence[int], index: int
+    ) -> tuple[Tensor, Tensor]:
         if len(labelled) != math.prod(grid):
             raise ValueError(
                 f"Row {index} has {len(labelled)} labels for {math.prod(grid)} positions. "
@@ -173,7 +180,7 @@ class Labels(ABC):
             leading = max(row.ndim - self.depth(), 1)
             flat = row.reshape(-1, *row.shape[leading:])
             skip = (flat.astype(float) == IGNORE) | np.isnan(flat)
-            if leading == 2 and self.has_classes and len(self.classes) <= VOID_PIXEL:
+            if leading == 2 and self.has_classes and self.depth():  # a mask for each label
                 skip |= flat.astype(float) == VOID_PIXEL
             labelled = ~skip.any(axis=tuple(range(1, skip.ndim)))
             return flat[labelled], labelled
@@ -182,7 +189,7 @@ class Labels(ABC):
         return [x for x, keep in zip(values, mask, strict=True) if keep], np.array(mask, bool)
 
     def _distinct(self, values: Any) -> list[Any]:
-        """Enough of one input's labels to check them all, so that masks stay cheap."""
+        """One input's labels, without repeats if they are an array, which may be large."""
         if isinstance(values, np.ndarray):
             return as_rows(np.unique(values, axis=0 if values.ndim > 1 else None))
         return list(values)
@@ -194,7 +201,8 @@ def rank_of(label: Any) -> int:
     return 1 + (rank_of(label[0]) if label else 0) if isinstance(label, list) else 0
 
 
-def _at_cell_centres(mask: np.ndarray, grid: Sequence[int], index: int) -> np.ndarray:
+def at_cell_centres(mask: np.ndarray, grid: Sequence[int], index: int) -> np.ndarray:
+    """The mask's values at the centre of each cell of a (rows, columns) grid laid over it."""
     if mask.ndim < 2:
         raise ValueError(f"Row {index} needs a (height, width) mask, not shape {mask.shape}.")
     rows, columns = (

@@ -1,5 +1,6 @@
 """Labels that name classes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -12,11 +13,13 @@ from natpn_head.labels.base import (
     Label,
     Labels,
     Where,
+    at_cell_centres,
     is_missing,
     is_sequence,
     plain,
     rank_of,
 )
+from natpn_head.labels.masks import Mask, labels_of_masks
 
 
 class ClassLabels(Labels):
@@ -28,9 +31,17 @@ class ClassLabels(Labels):
         return 0
 
     def looks_per_position(self, rows: list[Any]) -> bool:
-        return any(is_sequence(row) and (len(row) > 1 or rank_of(row) > 1) for row in rows[:100])
+        return any(
+            isinstance(row, Mask) or (is_sequence(row) and (len(row) > 1 or rank_of(row) > 1))
+            for row in rows[:100]
+        )
 
     def check_fittable(self) -> None:
+        if len(self.classes) < 2 and self.per_position:
+            raise ValueError(
+                f"Classification needs at least two classes, but there is only {self.classes}. "
+                "Label another class too. −100 is ignored, and so is 255 beside small class numbers."
+            )
         if len(self.classes) < 2:
             raise ValueError(
                 f"Classification needs at least two classes, but there is only {self.classes}. "
@@ -51,6 +62,19 @@ class ClassLabels(Labels):
 
     def decode(self, values: Tensor) -> Any:
         return np.array(self.classes, dtype=object)[values.numpy()].tolist()
+
+    def encode_positions(self, row: Any, grid: Sequence[int], index: int) -> tuple[Tensor, Tensor]:
+        if not isinstance(row, Mask):
+            return super().encode_positions(row, grid, index)
+        cells = at_cell_centres(row.pixels, grid, index) if len(grid) == 2 else row.pixels
+        labels = row.labels(self.classes)
+        values = [labels[cell] for cell in cells.ravel().tolist()]
+        return self._encode_labelled(*self._positions(values, index), grid, index)
+
+    def _labels_present(self, rows: list[Any]) -> list[list[Any]]:
+        masks = [row for row in rows if isinstance(row, Mask)]
+        found = iter(labels_of_masks(masks, self.classes, can_grow=self.own_names is None))
+        return super()._labels_present([next(found) if isinstance(x, Mask) else x for x in rows])
 
     def index_of(self, label: Any) -> int:
         return int(ClassLabels._encode(self, [label], lambda _: "the list")[0])
@@ -113,8 +137,18 @@ def _class_label(value: Any, index: int, where: Where) -> Label:
     value = plain(value)
     if is_sequence(value) and len(value) == 1:
         value = plain(value[0])
-    if is_missing(value) or (not is_sequence(value) and value == IGNORE):
+    if is_missing(value):
         raise ValueError(f"The label in {where(index)} is missing. Label that row or drop it.")
+    if isinstance(value, Mask):
+        raise ValueError(
+            f"The label in {where(index)} is a mask, but this head gives one class for each input. "
+            "Give one label for each, or attach without pooling= and fit on masks."
+        )
+    if not is_sequence(value) and value == IGNORE:
+        raise ValueError(
+            f"The label in {where(index)} is -100, which marks tokens and pixels to ignore and "
+            "cannot be a class. Drop that row, or give its class another number."
+        )
     if isinstance(value, float) and not value.is_integer():
         raise ValueError(
             f'The label {value} in {where(index)} is not a class. Use task="regression" for '

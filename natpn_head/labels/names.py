@@ -4,8 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from torch.utils.data import DataLoader, Subset
 
+from natpn_head.basics.missing import as_array
 from natpn_head.basics.notices import listed, warn
 from natpn_head.labels.base import Label, Labels, is_sequence, plain
 
@@ -71,8 +73,7 @@ class Naming:
             folded = {name.casefold(): name for name in own}
             found = [folded.get(str(name).casefold()) for name in known.own_names]
             return given[found] if found and all(found) else given
-        if _are_strings(known.classes) and given.isin([0, 1]).all(axis=None):
-            rows = given.to_numpy(bool)
+        if _are_strings(known.classes) and np.isin(rows := as_array(given), (0, 1)).all():
             return [[name for name, is_on in zip(own, row, strict=True) if is_on] for row in rows]
         if not known.names:
             self.names = None if known.classes or known.shape_is_known else own

@@ -1,3 +1,6 @@
+import re
+import warnings
+
 import pandas as pd
 import pytest
 import torch
@@ -45,3 +48,55 @@ def test_255_is_a_class_only_in_masks_with_more_classes_than_that():
     head = NatPNHead().fit(x, masks, **QUIET)
     assert head.classes == [0, 1]
     assert accuracy(head.predict(9 * torch.ones(1, 1, 1, 2)), [[[1]]]) == 1
+
+
+@pytest.mark.parametrize("kind", ["Int64", "Float64", "boolean", "int64[pyarrow]", "bool[pyarrow]"])
+@pytest.mark.parametrize("backbone", [None, mlp(8)])
+def test_a_missing_cell_of_a_nullable_column_acts_as_nan(kind, backbone):
+    plain = FRAME.assign(a=(FRAME["a"] > 0).astype(float))
+    nullable = plain.assign(a=(FRAME["a"] > 0).astype(kind))
+    model = (NatPNHead() if backbone is None else natpn.attach(backbone)).fit(nullable, Y, **QUIET)
+    plain.loc[7, "a"], nullable.loc[7, "a"] = float("nan"), pd.NA
+    for given in (nullable, nullable.to_numpy()):
+        assert model.predict(given).decision[7] == "unfamiliar"
+        assert_same(model.predict(given[:7]), model.predict(plain[:7]), 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["Int64", "Float64", "boolean", "string", "int64[pyarrow]"])
+def test_nullable_labels_are_read_as_plain_ones(kind):
+    labels = pd.Series(Y.numpy() % 2).astype(kind)
+    assert NatPNHead().fit(X, labels, **QUIET).classes == sorted(set(labels.tolist()))
+    labels[3] = pd.NA
+    with pytest.raises(ValueError, match="row 3 is missing"):
+        NatPNHead().fit(X, labels, **QUIET)
+
+
+def test_a_nullable_matrix_of_labels_is_a_matrix():
+    labels = pd.DataFrame({name: X[:, i].numpy() > 0 for i, name in enumerate("pqr")})
+    heads = [NatPNHead("multilabel").fit(X, x, **QUIET) for x in (labels, labels.astype("boolean"))]
+    assert_same(*(head.predict(X) for head in heads))
+
+
+def columns_named_by(call, *arguments, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        call(*arguments, **options, **QUIET)
+    return [re.findall(r"'(\w+)'", str(x.message)) for x in caught if "not read" in str(x.message)]
+
+
+def test_unused_columns_beside_features_are_named_once():
+    frame, head = FRAME.assign(y=Y.numpy()), NatPNHead()
+    assert columns_named_by(head.fit, frame, frame["y"]) == []
+    assert columns_named_by(head.predict, frame.assign(note=1, day=2)) == [["note", "day"]]
+    assert columns_named_by(head.predict, frame.assign(note=1)) == []
+
+
+def test_unused_columns_beside_texts_are_named_once():
+    frame = pd.DataFrame({"text": [f"ticket {i}" for i in range(40)], "y": [0, 1] * 20})
+    frame = frame.assign(query="why", amount=1.5, user=range(40), text_pair="more")
+    frame = frame.convert_dtypes()
+    frame.loc[3, "text_pair"] = pd.NA
+    model = natpn.attach("sentence-transformers/all-MiniLM-L6-v2")
+    named = columns_named_by(model.fit, frame, frame["y"].tolist(), groups=frame["user"])
+    assert named == [["query", "amount"]]
+    assert columns_named_by(model.predict, frame) == []
