@@ -4,16 +4,19 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
 from natpn_adapters import items as kinds
+from natpn_adapters.bands import GREY_OR_RGB, band_by_band, bands_of, in_form_of
 from natpn_adapters.hooked import HookedAdapter, Route, comes_from, mode_of
 from natpn_adapters.placing import without_centre_crop
 from natpn_adapters.taps import first_tensor
 from natpn_adapters.tracing import CONVOLUTIONS, Call, Trace, agree
 from natpn_head.adapter import Encoded
+from natpn_head.data.placements import Placement
 
 INPUT_COLUMNS = kinds.PICTURE_COLUMNS
 UNCROPPED = {"crop_pct": 1.0, "crop_mode": "squash"}
@@ -39,11 +42,36 @@ class ModuleAdapter(HookedAdapter):
     def takes_images(self) -> bool:
         return isinstance(self.first_layer, nn.Conv2d)
 
+    def channels(self) -> int:
+        """How many channels a model of pictures takes."""
+        return int(self.first_layer.in_channels)
+
+    def _bands(self, item: Any) -> np.ndarray | None:
+        if not self.takes_images():
+            return None
+        return bands_of(kinds.column_of(item, INPUT_COLUMNS), self.channels())
+
+    def _is_one_with_bands(self, shape: Sequence[int]) -> bool:
+        channels = self.channels()
+        return len(shape) == 3 and channels not in GREY_OR_RGB and channels in shape[::2]
+
+    def placement_of(self, item: Any, per_position: bool) -> Placement | None:
+        if (bands := self._bands(item)) is None:
+            return super().placement_of(item, per_position)
+        own = kinds.column_of(item, INPUT_COLUMNS)
+
+        def as_input(picture: Image.Image) -> Any:
+            grey = np.asarray(picture)[..., :1].astype(bands.dtype)
+            return in_form_of(own, bands, grey.repeat(bands.shape[2], -1))
+
+        return self.probed_placement((bands.shape[0], bands.shape[1]), per_position, as_input)
+
     def is_one_input(self, shape: Sequence[int]) -> bool:
         if "input_rank" in self.plan and self.processor is None and not self.takes_images():
             return bool(len(shape) == self.plan["input_rank"])
         if self.takes_images():
-            return kinds.is_one_image(shape) and (len(shape) == 3 or self.processor is not None)
+            is_one = kinds.is_one_image(shape) or self._is_one_with_bands(shape)
+            return is_one and (len(shape) == 3 or self.processor is not None)
         return len(shape) == 1
 
     def encode(self, items: Sequence[Any], per_position: bool) -> list[Encoded]:
@@ -52,11 +80,16 @@ class ModuleAdapter(HookedAdapter):
     def _tensors(self, item: Any, per_position: bool) -> dict[str, Tensor]:
         if self.takes_images() or (isinstance(item, Mapping) and set(item) == {"x"}):
             item = kinds.column_of(item, INPUT_COLUMNS)
-        picture = kinds.picture_of(item) if self.takes_images() else None
-        is_ready = picture is None and isinstance(item, Tensor | Mapping) and self.takes_images()
+        bands = self._bands(item)
+        picture = kinds.picture_of(item) if self.takes_images() and bands is None else None
+        is_raw = picture is not None or bands is not None
+        is_ready = not is_raw and isinstance(item, Tensor | Mapping) and self.takes_images()
         if self.processor is not None and not is_ready:
             own = without_centre_crop(self.processor) if self.task == "anomaly" else self.processor
+            item = item if bands is None else in_form_of(item, bands, bands)
             item = own(item if picture is None else picture)
+        elif bands is not None:
+            item = self._preprocess_bands(bands, self.reads_whole(per_position))
         elif picture is not None:
             item = self.preprocess(picture, self.reads_whole(per_position))
         if isinstance(item, Mapping):
@@ -81,22 +114,40 @@ class ModuleAdapter(HookedAdapter):
         size = getattr(self.core, "image_size", 299 if hasattr(self.core, "Mixed_7c") else 224)
         return {"input_size": [3, size, size], "interpolation": "bilinear", **IMAGENET}
 
-    def preprocess(self, picture: Image.Image, whole: bool) -> Tensor:
-        """`whole` keeps the borders that a centre crop would take from a mask."""
-        transforms = self.__dict__.setdefault("_transforms", {})
-        if whole not in transforms:
+    def _transform(self, whole: bool, **changes: Any) -> Any:
+        """timm's preprocessing. With `whole`, it keeps the borders that a centre crop would take."""
+        transforms, key = self.__dict__.setdefault("_transforms", {}), (whole, *changes)
+        if key not in transforms:
             from timm.data import create_transform
 
             settings = self.plan["images"] = self.plan.get("images") or self.image_settings()
-            transforms[whole] = create_transform(**(settings | UNCROPPED if whole else settings))
-        channels = self.plan["images"]["input_size"][0]
-        if channels not in (1, 3):
+            transforms[key] = create_transform(**settings | (UNCROPPED if whole else {}) | changes)
+        return transforms[key]
+
+    def _preprocess_bands(self, bands: np.ndarray, whole: bool) -> Tensor:
+        """Each band is resized as a grey picture is, and then standardized."""
+        transform = self._transform(whole, mean=[0.0], std=[1.0])
+        settings = self.plan["images"]
+        channels = settings["input_size"][0]
+        if bands.shape[2] != channels or bands.dtype != np.uint8:
             raise ValueError(
-                f"This model takes {channels} channels, but a picture has 3. Pass preprocessed "
-                f"floats of shape ({channels}, height, width), or attach with processor=."
+                f"This picture has {bands.shape[2]} bands of {bands.dtype}, and the model takes "
+                f"{channels} of uint8. Attach with processor=, a function that gets all the bands, "
+                f"or pass preprocessed floats of shape ({channels}, height, width)."
+            )
+        mean, std = (torch.tensor(settings[name])[:, None, None] for name in ("mean", "std"))
+        return (band_by_band(bands, transform) - mean) / std
+
+    def preprocess(self, picture: Image.Image, whole: bool) -> Tensor:
+        transform = self._transform(whole)
+        channels = self.plan["images"]["input_size"][0]
+        if channels not in GREY_OR_RGB:
+            raise ValueError(
+                f"This model takes {channels} channels, but a picture has 3. Pass uint8 arrays with "
+                f"{channels} bands or preprocessed floats, or attach with processor=."
             )
         is_grey = channels == 1
-        pixels: Tensor = transforms[whole](picture.convert("L") if is_grey else picture)
+        pixels: Tensor = transform(picture.convert("L") if is_grey else picture)
         return pixels
 
     def prepare(self, example: Encoded, per_position: bool) -> None:
@@ -154,10 +205,13 @@ class ModuleAdapter(HookedAdapter):
     def display(self, item: Any) -> Any:
         if not self.takes_images():
             return super().display(item)
+        bands = self._bands(item)
+        if bands is not None:
+            return kinds.picture_of(bands[..., : 3 if bands.shape[2] > 3 else 1])
         return kinds.picture_of(kinds.column_of(item, INPUT_COLUMNS))
 
     def made_up_inputs(self) -> list[Any]:
-        if "images" in self.plan:
+        if "images" in self.plan and self.plan["images"]["input_size"][0] in GREY_OR_RGB:
             return kinds.noise_pictures()
         if not self.plan.get("input_is_real") or (self.processor and not self.takes_images()):
             return []

@@ -64,15 +64,15 @@ class TimmAdapter(ModuleAdapter):
         return True
 
     def is_one_input(self, shape: Any) -> bool:
-        return kinds.is_one_image(shape)
+        return kinds.is_one_image(shape) or self._is_one_with_bands(shape)
 
     def checked(self, tensor: Tensor) -> Tensor:
-        return kinds.ready_pixels(super().checked(tensor), self._channels())
+        return kinds.ready_pixels(super().checked(tensor), self.channels())
 
     def image_settings(self) -> dict[str, Any]:
         settings = dict(_timm().data.resolve_model_data_config(self.core))
         built_for = getattr(getattr(self.core, "patch_embed", None), "img_size", None)
-        channels = self._channels()
+        channels = self.channels()
         settings["input_size"] = [channels, *(built_for or settings["input_size"][1:])]
         for name in ("mean", "std"):
             values = list(settings[name])
@@ -131,8 +131,8 @@ class TimmAdapter(ModuleAdapter):
         if model is not self.backbone or "architecture" not in own:
             return None
         arguments = _own_arguments(model)
-        if self._channels() != 3:
-            arguments["in_chans"] = self._channels()
+        if self.channels() != 3:
+            arguments["in_chans"] = self.channels()
         if hasattr(model, "forward_head"):
             arguments["num_classes"] = self._classes()
         else:
@@ -206,7 +206,7 @@ class TimmAdapter(ModuleAdapter):
             int(getattr(self.core, "num_classes", 0)) if hasattr(self.core, "forward_head") else 0
         )
 
-    def _channels(self) -> int:
+    def channels(self) -> int:
         stated = getattr(self.core, "in_chans", None)
         first = getattr(self.first_layer, "in_channels", 3)
         return int(stated if isinstance(stated, int) else first if first < 3 else 3)
