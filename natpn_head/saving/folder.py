@@ -15,15 +15,23 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
-from filelock import FileLock
 from safetensors.torch import load, save_file
 from torch import Tensor
 
-from natpn_head.basics.files import flush, flush_names, naming_failures, savable, write_atomically
+from natpn_head.basics.files import (
+    flush,
+    flush_names,
+    mode_of,
+    naming_failures,
+    savable,
+    set_mode,
+    write_atomically,
+)
+from natpn_head.saving.lock import locked
 from natpn_head.saving.migrations import migrated
 from natpn_head.saving.schema import FORMAT_VERSION, Saved, to_record
 
-MANIFEST, CARD, LOCK = "natpn_config.json", "README.md", ".saving.lock"
+MANIFEST, CARD = "natpn_config.json", "README.md"
 NAMED_BY_CONTENTS = re.compile(r"[a-z]+-([0-9a-f]{12})(\.safetensors)?")
 UNFINISHED = re.compile(rf"\.(saving-|{MANIFEST}\.|{CARD}\.)\w+\.partial")
 
@@ -31,7 +39,7 @@ T = TypeVar("T")
 
 
 def checksum(path: Path) -> str:
-    """Of a file, or of a folder's files."""
+    """The SHA-256 of a file, or of the names and contents of a folder's files."""
     if path.is_dir():
         return hashlib.sha256(repr(_checksums_in(path)).encode()).hexdigest()
     with path.open("rb") as file:
@@ -43,23 +51,35 @@ def _checksums_in(folder: Path) -> dict[str, str]:
     return {path.relative_to(folder).as_posix(): checksum(path) for path in files}
 
 
+def listed_files(folder: Path) -> dict[str, str]:
+    """The checksum of each file that the folder's manifest lists; none if it cannot be read."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return dict(json.loads((folder / MANIFEST).read_bytes())["files"])
+    return {}
+
+
+def has_edited_card(folder: Path) -> bool:
+    """Whether the folder has a model card other than the one that its last save wrote."""
+    return (folder / CARD).exists() and checksum(folder / CARD) != listed_files(folder).get(CARD)
+
+
+def _role_of(name: str) -> str:
+    """A saved file's name without its checksum, which is the same from one save to the next."""
+    return re.sub(r"-[0-9a-f]{12}", "", name, count=1)
+
+
 @contextmanager
 def writing(folder: Path) -> Iterator["Writer"]:
+    """Gives a writer for the folder, once no other save is at work there."""
     folder = folder.expanduser()
     if folder.is_file():
         raise NotADirectoryError(f"{folder} is a file; a head is saved as a folder.")
     is_new = not folder.exists()
     try:
-        with naming_failures(folder), FileLock(folder / LOCK):
-            try:
-                _delete(folder, lambda path: bool(UNFINISHED.fullmatch(path.name)))
-                with tempfile.TemporaryDirectory(".partial", ".saving-", folder) as staging:
-                    yield Writer(folder, Path(staging))
-            finally:
-                with suppress(
-                    OSError
-                ):  # while it is held, so that a waiting writer takes a new one
-                    (folder / LOCK).unlink()
+        with naming_failures(folder), locked(folder):
+            _delete(folder, lambda path: bool(UNFINISHED.fullmatch(path.name)))
+            with tempfile.TemporaryDirectory(".partial", ".saving-", folder) as staging:
+                yield Writer(folder, Path(staging))
     finally:
         with suppress(OSError):
             if is_new:
@@ -78,7 +98,7 @@ class Writer:
         self._folder, self._staging = folder, staging
 
     def add_tensors(self, role: str, tensors: Mapping[str, Tensor]) -> str:
-        """Returns the file's name."""
+        """Stages the tensors as one file, and returns its name."""
         path = self._staging / "unnamed"
         save_file(savable(tensors), path)
         name = f"{role}-{checksum(path)[:12]}.safetensors"
@@ -86,7 +106,7 @@ class Writer:
         return name
 
     def add_records(self, role: str, **parts: Any) -> tuple[list[Any], str]:
-        """The parts' records, and the name of the file with their tensors."""
+        """Stages the parts' tensors. Returns the parts' records, and the name of that file."""
         tensors: dict[str, Tensor] = {}
         records = [to_record(part, name, tensors) for name, part in parts.items()]
         return records, self.add_tensors(role, tensors)
@@ -99,43 +119,52 @@ class Writer:
             if any(Path(unnamed).iterdir()):  # or git on Windows changes line ends, and checksums
                 Path(unnamed, ".gitattributes").write_bytes(b"* -text\n")
             name = f"{role}-{checksum(Path(unnamed))[:12]}"
-            shutil.copytree(unnamed, self._staging / name, dirs_exist_ok=True)
+            for file in _checksums_in(Path(unnamed)):  # some mounts cannot rename a folder
+                (self._staging / name / file).parent.mkdir(exist_ok=True, parents=True)
+                Path(unnamed, file).replace(self._staging / name / file)
         return name
 
     def commit(self, saved: Saved, card: str) -> None:
+        """Makes the staged files the folder's head, and deletes those of earlier heads."""
         folder, staged = self._folder, _checksums_in(self._staging)
-        owns_card = not (folder / CARD).exists() or self._card_checksum() == checksum(folder / CARD)
+        owns_card = not has_edited_card(folder)
         files = staged | ({CARD: hashlib.sha256(card.encode()).hexdigest()} if owns_card else {})
         manifest = {"format_version": FORMAT_VERSION, **msgspec.to_builtins(saved), "files": files}
         text = json.dumps(manifest, indent=1, allow_nan=False)
-        for name in staged:
-            flush(self._staging / name)
-            (folder / name).parent.mkdir(exist_ok=True, parents=True)
-            # safetensors creates its files for their owner alone; follow the folder instead.
-            with suppress(OSError):  # FAT and some mounts have no modes
-                (self._staging / name).chmod(folder.stat().st_mode & 0o666)
-            (self._staging / name).replace(folder / name)
-        for parent in {(folder / name).parent for name in staged}:
-            flush_names(parent)
+        self._move_in(staged)
         write_atomically(folder / MANIFEST, text.encode())
         if owns_card:
             write_atomically(folder / CARD, card.encode())
 
         def is_superseded(path: Path) -> bool:
-            """Only a save names a file by its checksum, so users' own files are safe."""
+            """Whether an earlier save left this. Only a save names a file by its checksum."""
             ours = NAMED_BY_CONTENTS.fullmatch(path.name)
             return bool(ours and path.name not in text and checksum(path).startswith(ours[1]))
 
         _delete(folder, is_superseded)
 
-    def _card_checksum(self) -> str | None:
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            return str(json.loads((self._folder / MANIFEST).read_bytes())["files"][CARD])
-        return None
+    def _move_in(self, staged: dict[str, str]) -> None:
+        """Moves in the files that the folder lacks.
+
+        Each gets the mode of the file that it supersedes, or else the one that the umask gives.
+        """
+        folder, fresh = self._folder, self._staging / "fresh"
+        fresh.touch()  # safetensors' own files ignore the umask, which cannot be read safely
+        earlier = [name for name in listed_files(folder) if (folder / name).is_file()]
+        modes = {_role_of(name): mode_of(folder / name) for name in earlier}
+        for name, expected in staged.items():
+            if (folder / name).is_file() and checksum(folder / name) == expected:
+                continue  # Windows would refuse to replace it while it is being read
+            flush(self._staging / name)
+            set_mode(self._staging / name, modes.get(_role_of(name), mode_of(fresh)))
+            (folder / name).parent.mkdir(exist_ok=True, parents=True)
+            (self._staging / name).replace(folder / name)
+        for parent in {(folder / name).parent for name in staged}:
+            flush_names(parent)
 
 
 def read_folder(folder: Path, build: Callable[["Reader"], T]) -> T:
-    """What `build` makes of the files of one save."""
+    """Calls `build` on the files of one save, and again if another save replaces them meanwhile."""
     if not (path := folder / MANIFEST).is_file():
         raise FileNotFoundError(
             f"{folder} holds no {MANIFEST}, so it is not a saved head. Give the folder that "
