@@ -49,7 +49,7 @@ def model_card(saved: schema.Saved, family: str, guarantees: dict[str, float | N
 
 
 def _base_models(members: list[schema.Head]) -> str:
-    """Only Hub names: the Hub refuses a card that names anything else."""
+    """The card's `base_model` lines. The Hub refuses any that is not one of its own names."""
     names = [m.backbone.name or "" for m in members if isinstance(m, schema.Model)]
     on_hub = [name for name in dict.fromkeys(names) if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)]
     shown = json.dumps(on_hub[0] if len(on_hub) == 1 else on_hub)

@@ -1,6 +1,5 @@
 """`save_pretrained` and `push_to_hub`."""
 
-import tempfile
 from pathlib import Path
 
 from natpn_head.backends import OnnxBackbone
@@ -25,9 +24,10 @@ def save(scorer: Scorer, path: Path) -> None:
 
 
 def push_to_hub(scorer: Scorer, name: str, private: bool, token: str | bool | None) -> str:
-    with tempfile.TemporaryDirectory() as folder:
-        save(scorer, Path(folder))
-        return hub.upload(Path(folder), name, private, token)
+    scorer.check_weights(tolerates_stale=True)  # before a repository is made
+    with hub.pushing(name, private, token) as push:
+        save(scorer, push.folder)
+        return push.commit()
 
 
 def _describe(scorer: OneScorer, writer: Writer) -> schema.Head | schema.Model:
