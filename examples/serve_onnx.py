@@ -4,7 +4,10 @@ python serve_onnx.py HEAD.onnx TEXT_OR_IMAGE...
 """
 
 import json
+import os
 import sys
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reports to Microsoft
 
 import numpy as np
 import onnxruntime

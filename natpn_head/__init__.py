@@ -3,6 +3,8 @@
 The names in `__all__` are the public API; docs/api.md describes them.
 """
 
+import os
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +18,13 @@ if TYPE_CHECKING:
     from natpn_head.loading import load
     from natpn_head.model import NatPNModel
     from natpn_head.prediction import Prediction
+
+# ONNX Runtime reports to Microsoft unless this is set before it loads. It is set here, since
+# PyTorch's exporter may load it too, and since every Ray worker imports this package first.
+if "ORT_DISABLE_TELEMETRY" not in os.environ:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    if _loaded := sys.modules.get("onnxruntime"):
+        _loaded.disable_telemetry_events()
 
 __all__ = [
     "Adapter",

@@ -1,6 +1,9 @@
 import gc
 import os
 
+# Some tests import ONNX Runtime before the package, which would set this.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 import pytest
 import torch
 from hypothesis import settings
