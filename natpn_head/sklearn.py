@@ -1,13 +1,15 @@
 """scikit-learn estimators, on features or, with `backbone=`, on raw inputs."""
 
+import copy
 import os
+from numbers import Number
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
-from torch import nn
+from torch import Tensor, nn
 
 from natpn_head.attaching import attach
 from natpn_head.config import HeadConfig
@@ -60,7 +62,11 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _checked(self, X: Any, y: Any, **options: Any) -> tuple[Any, Any]:
         if self.backbone is not None:
-            return _raw(X), validate_data(self, y=y, **options)
+            y = validate_data(self, y=y, **options)
+            vars(self).pop("n_features_in_", None)
+            if _has_columns(X):
+                validate_data(self, X, skip_check_array=True)
+            return _raw(X), y
         X, y = validate_data(
             self, X, y, dtype=_FLOATS, accept_sparse=True, ensure_min_samples=2, **options
         )
@@ -71,7 +77,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         options = {name: getattr(self, name) for name in names}
         model: Any
         if self.backbone is not None:
-            model = attach(self.backbone, task, config=self.config, **options)
+            backbone, options = _copied(self.backbone, options)
+            model = attach(backbone, task, config=self.config, **options)
         elif given := [name for name, x in options.items() if x not in (None, "truncate", "torch")]:
             raise ValueError(f"{given[0]}= is for a backbone; pass backbone=, or leave it out.")
         else:
@@ -92,13 +99,20 @@ class NatPNClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     Without `backbone` it takes a matrix of features. With one it takes texts, pictures or sounds,
     and `processor`, `layer`, `pooling`, `prompt`, `max_length`, `long_texts` and `backend` are
     those of `attach`. `config` is a `HeadConfig`.
-    Once fitted, `model_` is the head or the model.
+    Once fitted, `model_` is the head, or the model on a copy of the backbone. `classes_` is sorted,
+    and follows what `model_` learns or forgets later.
 
     >>> from natpn_head.sklearn import NatPNClassifier
     >>> from sklearn.datasets import load_iris
     >>> NatPNClassifier().fit(*load_iris(return_X_y=True)).predict([[5.0, 3.4, 1.5, 0.2]])
     array([0])
     """
+
+    def __getattr__(self, name: str) -> Any:
+        """Reads `classes_` from the model, whose own verbs may change them after `fit`."""
+        if name != "classes_" or "model_" not in vars(self):
+            return object.__getattribute__(self, name)
+        return _like(np.sort(self.model_.classes), self._label_dtype)
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Fits from scratch.
@@ -118,7 +132,8 @@ class NatPNClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         if len(classes) < 2:
             raise ValueError(f"y has only one class, {classes[0]}. Add rows of another.")
         self._fit("classification", X, y, groups)
-        self.classes_ = classes
+        self._label_dtype = classes.dtype
+        vars(self).pop("classes_", None)  # an estimator that an earlier release pickled has its own
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -132,7 +147,7 @@ class NatPNClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         array([[0.5, 0.5]])
         """
         probs: Any = self.predict_uncertainty(X).probs
-        precise: np.ndarray = np.array(probs.numpy(), dtype=np.float64)
+        precise: np.ndarray = probs.double().numpy().take(np.argsort(self.model_.classes), 1)
         precise /= precise.sum(1, keepdims=True)
         return precise
 
@@ -198,12 +213,36 @@ class NatPNRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         return tags
 
 
+def _copied(backbone: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Copies what `attach` would change, since `fit` must leave its parameters as they are."""
+    modules = backbone.modules() if isinstance(backbone, nn.Module) else ()
+    tensors = [x for module in modules for x in vars(module).values() if isinstance(x, Tensor)]
+    # PyTorch refuses to copy a computed tensor, such as the one that `weight_norm` keeps.
+    computed = {id(x): x.detach().clone() for x in tensors if not x.is_leaf}
+    return copy.deepcopy((backbone, options), computed)
+
+
+def _like(classes: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    """The classes in the dtype that `fit` was given, unless that would change one of them."""
+    if classes.dtype.kind == "U" or dtype.kind in "OUS":
+        return classes.astype(object) if classes.dtype.kind + dtype.kind == "UO" else classes
+    return classes.astype(dtype) if np.array_equal(classes.astype(dtype), classes) else classes
+
+
+def _has_columns(inputs: Any) -> bool:
+    """Whether the inputs are a table: an array or a frame, or equally long lists of numbers."""
+    if not isinstance(inputs, list):
+        return len(getattr(inputs, "shape", ())) == 2
+    are_numbers = all(isinstance(x, list) and x and isinstance(x[0], Number) for x in inputs)
+    return are_numbers and len(set(map(len, inputs))) == 1
+
+
 def _dense(features: Any) -> Any:
     return features.toarray() if hasattr(features, "toarray") else features
 
 
 def _raw(inputs: Any) -> Any:
-    """A `ColumnTransformer` hands on a column of texts as a table that is one column wide."""
+    """Unwraps a table with one column of texts, as a `ColumnTransformer` hands them on."""
     if len(getattr(inputs, "shape", ())) == 2 and inputs.shape[1] == 1:
         column = np.asarray(inputs)[:, 0]
         return column.tolist() if column.dtype.kind in "OU" else inputs
