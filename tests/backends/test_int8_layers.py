@@ -1,0 +1,30 @@
+"""int8 finds linear layers in each form that the exporter gives them."""
+
+import onnx
+import pytest
+from samples import sentences, slow, text_model, tokenizer
+
+import natpn_head as natpn
+from natpn_head.backends import runtime
+
+TEXTS = sentences(20)[0]
+SIZES = {
+    "GPT2": {},
+    "Albert": {"intermediate_size": 128, "embedding_size": 16},
+    "OPT": {"ffn_dim": 128, "word_embed_proj_dim": 128},
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "products", "matrices"), [("GPT2", 8, 8), ("Albert", 12, 6), *slow(("OPT", 12, 12))]
+)
+def test_every_linear_layer_of_two_blocks_is_rewritten(kind, products, matrices, monkeypatch):
+    graphs, session = [], runtime.Session
+    monkeypatch.setattr(runtime, "Session", lambda graph: graphs.append(graph) or session(graph))
+    backbone = text_model(kind, hidden_size=128, **SIZES[kind])
+    truth = natpn.attach(backbone, processor=tokenizer()).embed(TEXTS)
+    found = natpn.attach(backbone, processor=tokenizer(), backend="onnx-int8").embed(TEXTS)
+    assert 1e-4 < (found - truth).norm() / (truth - truth.mean(0)).norm() < 0.05
+    nodes = onnx.load_from_string(graphs[-1]).graph.node
+    weights = [node.input[1] for node in nodes if node.op_type == "MatMulIntegerToFloat"]
+    assert (len(weights), len(set(weights))) == (products, matrices)
