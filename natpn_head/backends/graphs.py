@@ -1,6 +1,7 @@
 """A backbone's graph: exported once, kept on disk, and checked against PyTorch before each use."""
 
 import copy
+import hashlib
 import os
 import sys
 from contextlib import suppress
@@ -21,6 +22,8 @@ from natpn_head.encoding.unfreezing import in_eval_mode
 from natpn_head.export.tracing import ExportError
 
 CHECKED_ROWS = 3
+# How ONNX begins a model's `doc_string` of 64 bytes, so that a sealed file is still valid ONNX.
+SEAL_START = b"\x32\x40"
 
 
 def cache_folder() -> Path:
@@ -29,7 +32,7 @@ def cache_folder() -> Path:
 
 
 def form_of(adapter: Adapter, batch: Tensors) -> tuple[object, ...]:
-    """Batches of one form can share a graph."""
+    """A batch's names, dtypes and fixed sizes. Batches of one form can share a graph."""
     form = []
     for name, tensor in batch.items():
         shape = list(tensor.shape)
@@ -41,7 +44,7 @@ def form_of(adapter: Adapter, batch: Tensors) -> tuple[object, ...]:
 
 @torch.no_grad()
 def graph_of(adapter: Adapter, rows: list[Encoded], per_position: bool, int8: bool) -> bytes:
-    """It gives all tensors of the `Reading`, for batches of the form of these rows."""
+    """The graph that gives all tensors of the `Reading`, for batches of the form of these rows."""
 
     def read(batch: Tensors) -> Tensors:
         return adapter.read(batch, per_position, statistics=not per_position).tensors()
@@ -74,16 +77,32 @@ def graph_of(adapter: Adapter, rows: list[Encoded], per_position: bool, int8: bo
     path = cache_folder() / f"{identity_of(adapter, settings)[:32]}.onnx"
     with in_eval_mode(adapter.backbone):
         checks = [(batch, read(batch)) for batch in (example, *map(batched, alone))]
-        graph = path.read_bytes() if os.access(path, os.R_OK) else None
+        graph = _cached(path)
         if graph is None or not _is_right(graph, checks):
             graphs = (exported(adapter, read, example, adapter.free_dimensions, n) for n in OPSETS)
             if (graph := next((x for x in graphs if _is_right(x, checks)), None)) is None:
                 raise ExportError("fails in ONNX Runtime, or gives other latents there")
             with suppress(OSError):  # a read-only home costs only the time to export again
-                write_atomically(path, graph, durable=False)
+                write_atomically(path, graph + _seal(graph, path), durable=False)
     if not int8:
         return graph
     return _in_int8(adapter, graph, [batched([row]) for row in probes])
+
+
+def _seal(graph: bytes, path: Path) -> bytes:
+    """What ends a cached file: a checksum of the graph and of the file's name."""
+    hasher = hashlib.sha256(path.name.encode())
+    hasher.update(graph)
+    return SEAL_START + hasher.hexdigest().encode()
+
+
+def _cached(path: Path) -> bytes | None:
+    """The graph in a cached file; None if the file is missing or damaged."""
+    with suppress(OSError):
+        graph, _, _ = (contents := path.read_bytes()).rpartition(SEAL_START)
+        if contents[len(graph) :] == _seal(graph, path):
+            return graph
+    return None
 
 
 def _in_int8(adapter: Adapter, graph: bytes, probes: list[Tensors]) -> bytes:
@@ -103,7 +122,7 @@ def _in_int8(adapter: Adapter, graph: bytes, probes: list[Tensors]) -> bytes:
 
 
 def _is_right(graph: bytes, checks: list[tuple[Tensors, Tensors]]) -> bool:
-    """Not if the file is damaged, or the backbone's code has changed since it was written."""
+    """Whether the graph gives PyTorch's results. A cached one may be of the backbone's older code."""
     with suppress(Exception):  # the runtime's errors have no common base
         session = Session(graph)
         return all(agree(session(batch), truth) for batch, truth in checks)

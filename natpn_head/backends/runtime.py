@@ -29,7 +29,7 @@ MOST_GRAPHS = 8
 
 
 class BackendError(ValueError):
-    """A back end cannot run a backbone, whatever the inputs."""
+    """A back end cannot run a model, or failed while it ran. The inputs are not at fault."""
 
 
 def check_backend(name: Any) -> None:
@@ -40,7 +40,7 @@ def check_backend(name: Any) -> None:
 
 
 class Runtime:
-    """Its graphs are a snapshot of the weights, which `follow` brings up to date."""
+    """Runs one model in ONNX Runtime. Its graphs hold a copy of the weights, which `follow` renews."""
 
     def __init__(self, name: str) -> None:
         self.name, self.is_int8 = name, name == "onnx-int8"
@@ -91,17 +91,14 @@ class Runtime:
             with exporting:
                 session = self._sessions.get(key) or self._open(adapter, rows, *key)
                 self._sessions[key] = session
-        try:
-            found = session(batch)
-        except Exception as error:  # the runtime's errors have no common base
-            raise ValueError(f"The backbone cannot read these inputs: {error}") from error
+        found = self._run(session, batch)
         # Integers cannot hold NaN, so such a row would come out looking like any other.
         for tensor in filter(torch.is_floating_point, batch.values()):
             found["latent"][~tensor.reshape(len(tensor), -1).sum(1).isfinite()] = torch.nan
         return Reading.of(found)
 
     def score(self, state: FitState, reading: Reading) -> Scores:
-        """As `state.score`, which must not be stale, in one call in place of a hundred."""
+        """Computes `state.score` as one graph, which is faster. The state must not be stale."""
         unread = STATISTICS.values() if state.shift is None else ()
         inputs = {name: x for name, x in reading.tensors().items() if name not in unread}
         key = (state.network, state.shift, state.watches[0].last_glance, *inputs)
@@ -110,7 +107,20 @@ class Runtime:
                 if self._head[0] != key:
                     self._head = (key, _head_session(state, Reading.of(inputs)))
                 head = self._head
-        return state.score(reading) if head[1] is None else Scores.of(head[1](inputs))
+        return state.score(reading) if head[1] is None else Scores.of(self._run(head[1], inputs))
+
+    def _run(self, session: Session, inputs: Tensors) -> Tensors:
+        """Runs a session, and tells inputs that it refuses from failures of its own."""
+        try:
+            return session(inputs)
+        except Exception as error:  # the runtime's errors have no common base
+            errors = require("onnxruntime.capi.onnxruntime_pybind11_state", "onnx")
+            if isinstance(error, errors.InvalidArgument):  # such as a token beyond the vocabulary
+                raise ValueError(f"The backbone cannot read these inputs: {error}") from error
+            raise BackendError(
+                f"ONNX Runtime failed: {str(error).strip().rstrip('.') or repr(error)}. If memory "
+                'ran out, lower batch_size; otherwise use backend="torch".'
+            ) from error
 
     def _open(
         self,
@@ -136,7 +146,7 @@ class Runtime:
 
 
 def _head_session(state: FitState, reading: Reading) -> Session | None:
-    """None for a head that only PyTorch can run, such as one with a term from another package."""
+    """The head as a graph; None if only PyTorch can run it, as with a term from another package."""
     # A copy, since the exporter swaps the weights for placeholders while other threads may read.
     state = copy.deepcopy(state.replace(memory=Memory(None), watches=()))
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import joblib  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, nn
 
@@ -44,7 +45,7 @@ def exported(
 
 
 def without_outputs(graph: bytes, names: Iterable[str]) -> bytes:
-    """And without the work that only they needed."""
+    """The graph without these outputs, and without the nodes that only they needed."""
     model, dropped = require("onnx", "onnx").load_from_string(graph), {f"out:{x}" for x in names}
     for output in [output for output in model.graph.output if output.name in dropped]:
         model.graph.output.remove(output)
@@ -62,12 +63,14 @@ def sources_of(graph: Any, outputs: Iterable[str]) -> set[str]:
 
 
 class Session:
-    """Runs a graph on the CPU, with as many threads as PyTorch would use."""
+    """Runs a graph on the CPU, with PyTorch's number of threads, but at most one per usable core."""
 
     def __init__(self, graph: bytes) -> None:
         runtime = require("onnxruntime", "onnx")
         options = runtime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+        # PyTorch counts the machine's cores; joblib also knows a container's CPU limit.
+        options.intra_op_num_threads = min(torch.get_num_threads(), joblib.cpu_count())
+        options.log_severity_level = 4
         # Threads that spin between runs would take the cores from the next session and from PyTorch.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session: Any = runtime.InferenceSession(
@@ -85,7 +88,7 @@ class Session:
 
 
 def agree(found: Tensors, truth: Tensors) -> bool:
-    """Equal but for rounding, wherever the truth is a number."""
+    """Whether the tensors are equal but for rounding, wherever the truth is finite."""
 
     def is_close(ours: Tensor, theirs: Tensor) -> bool:
         if ours.shape != theirs.shape or not theirs.is_floating_point():

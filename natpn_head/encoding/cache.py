@@ -45,10 +45,11 @@ class FeatureCache:
         self._folder.mkdir(parents=True, exist_ok=True)
 
     def fetch(self, keys: Tensor, compute: Callable[[], Reading]) -> Reading:
+        """The reading of the inputs with these keys: from its file if that is whole, or computed."""
         path = self._folder / f"{hashlib.sha256(raw_bytes(keys)).hexdigest()[:32]}.safetensors"
         try:  # not mapped, since Windows could then not replace a damaged file
             saved = dict(sorted(load(path.read_bytes()).items()))
-            if saved.pop(CHECKSUM) == key_of(saved):
+            if saved.pop(CHECKSUM).tolist() == key_of(saved):
                 return Reading.of(saved).map(Tensor.clone)
         except (OSError, KeyError, SafetensorError):
             pass  # missing or damaged: compute it again

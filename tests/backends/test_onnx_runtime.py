@@ -4,6 +4,8 @@ import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import onnx
+import onnxruntime
 import pytest
 import timm
 import torch
@@ -23,6 +25,7 @@ from samples import (
 from torch import nn
 
 import natpn_head as natpn
+from natpn_head.backends import BackendError
 from natpn_head.cli import main
 from natpn_head.serving.options import Options
 from natpn_head.serving.service import Service
@@ -208,6 +211,52 @@ def test_a_graph_is_exported_once_but_never_trusted_blindly(tmp_path, monkeypatc
     embed(Tokens())
     monkeypatch.setattr(Tokens, "forward", lambda self, x: self.last(self.first(x).sin()))
     embed(Tokens())
+
+
+def test_damage_that_no_checked_row_meets_is_found(tmp_path, monkeypatch):
+    monkeypatch.setenv("NATPN_CACHE", str(tmp_path))
+    backbone, words = text_model(num_hidden_layers=1), tokenizer()
+    natpn.attach(backbone, processor=words, backend="onnx").embed(["tea"])
+    (path,) = tmp_path.iterdir()
+    onnx.checker.check_model(path)
+    row = (
+        backbone.embeddings.word_embeddings.weight[words.vocab["comet"]].detach().numpy().tobytes()
+    )
+    path.write_bytes(path.read_bytes().replace(row, bytes(len(row))))
+    fast = natpn.attach(backbone, processor=words, backend="onnx")
+    fast.embed(["tea"])
+    truth = natpn.attach(backbone, processor=words).embed(["comet"])
+    torch.testing.assert_close(fast.embed(["comet"]), truth, atol=1e-4, rtol=0)
+    assert row in path.read_bytes()
+
+
+def test_a_failure_of_the_runtime_is_not_taken_for_bad_input(saved, monkeypatch):
+    model = natpn.load(saved, backend="onnx")
+    row = {"input_ids": torch.tensor([1, 9, 2]), "token_type_ids": torch.tensor([0, 0, 0])}
+    model.predict([row])
+    with pytest.raises(ValueError, match="cannot read these inputs") as raised:
+        model.predict([row | {"token_type_ids": torch.tensor([0, 7, 0])}])
+    assert not isinstance(raised.value, BackendError)
+
+    def out_of_memory(*_):
+        raise onnxruntime.capi.onnxruntime_pybind11_state.Fail("Failed to allocate memory")
+
+    monkeypatch.setattr(model._runtime._head[1]._session, "run", out_of_memory)
+    with pytest.raises(BackendError, match="Failed to allocate memory"):
+        model.predict([row])
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", out_of_memory)
+    with pytest.raises(BackendError, match="Failed to allocate memory"):
+        model.embed([row])
+
+
+def test_a_session_has_no_more_threads_than_the_process_has_cores(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 96)
+    monkeypatch.setenv(
+        "LOKY_MAX_CPU_COUNT", "1"
+    )  # which joblib takes as it does a container's limit
+    (model := natpn.attach(Tokens(), backend="onnx")).embed(X)
+    (session,) = model._runtime._sessions.values()
+    assert session._session.get_session_options().intra_op_num_threads == 1
 
 
 def test_graphs_follow_the_weights():
