@@ -3,10 +3,13 @@
 import io
 import os
 import re
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import datasets
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -27,9 +30,11 @@ from samples import (
     tokenizer,
     vision_model,
 )
+from torch.utils import backend_registration
 
 import natpn_head as natpn
 import natpn_head.ray
+from natpn_head.backends import BackendError
 from natpn_head.ray import data as sources
 from natpn_head.ray import pool
 
@@ -66,6 +71,12 @@ def write(folder, columns, files=3):
     for number, rows in enumerate(np.array_split(np.arange(len(table)), files)):
         parquet.write_table(table.take(rows), folder / f"{number}.parquet")
     return folder
+
+
+def write_named(path, x, numbers, names):
+    """As Hugging Face writes classes: numbers in the column, and names in the metadata."""
+    data = datasets.Dataset.from_dict({"features": list(x.numpy()), "label": numbers})
+    data.cast_column("label", datasets.ClassLabel(names=names)).to_parquet(path)
 
 
 def as_png(picture):
@@ -207,6 +218,48 @@ class TestTables:
         natpn_head.ray.fit(ours, write(tmp_path, {"features": list(x.numpy())}), **QUIET)
         assert_same_fit(ours, theirs.fit(x, **QUIET), x)
 
+    def test_numbered_classes_get_their_names(self, tmp_path):
+        (x, y), names = blobs(90), ["owl", "cat", "dog"]
+        write_named(tmp_path / "0.parquet", x, y.tolist(), names)
+        head = natpn_head.ray.fit(natpn.NatPNHead(), tmp_path, **QUIET)
+        assert_same_fit(head, natpn.NatPNHead().fit(x, [names[i] for i in y], **QUIET), x)
+        write_named(tmp_path / "1.parquet", x[:2], [0, -1], names)
+        with pytest.raises(ValueError, match="row 91 is missing"):
+            natpn_head.ray.fit(head, tmp_path, **QUIET)
+        write_named(tmp_path / "1.parquet", x[:2], [0, 1], sorted(names))
+        with pytest.raises(ValueError, match="number the classes of 'label' differently"):
+            natpn_head.ray.fit(head, tmp_path, **QUIET)
+
+    @pytest.mark.parametrize("numbers", [[0, 1, 2], [-1] * 3])
+    def test_a_kept_classifier_takes_numbered_classes_or_none(self, numbers, tmp_path):
+        x, backbone = blobs(90)[0], mlp(8)
+        write_named(tmp_path / "0.parquet", x, numbers * 30, ["owl", "cat", "dog"])
+        ours, theirs = (natpn.attach(backbone, keep_classifier=True) for _ in range(2))
+        theirs.fit(x, None if -1 in numbers else numbers * 30, **QUIET)
+        assert_same_fit(natpn_head.ray.fit(ours, tmp_path, **QUIET), theirs, x)
+
+    def test_a_workers_own_failure_is_no_unreadable_row(self, tmp_path, monkeypatch):
+        (images, labels), (x, y) = pictures(30), blobs(60)
+        paths = [str(tmp_path / f"{row}.png") for row in range(30)]
+        for image, path in zip(images, paths, strict=True):
+            image.save(path)
+        (folder := tmp_path / "rows").mkdir()
+        write(folder, {"image": paths, "features": list(x[:30].numpy())})
+        seeing = natpn.attach(vision_model()).fit(images, labels, **QUIET)
+        fast = natpn.attach(mlp(8), backend="onnx").fit(x, y, **QUIET)
+        in_workers = pool.in_workers
+
+        def on_another_machine(data, worker, model, *others):
+            for path in paths:
+                Path(path).unlink(missing_ok=True)
+            return in_workers(data, worker, model.double() if model is fast else model, *others)
+
+        monkeypatch.setattr(pool, "in_workers", on_another_machine)
+        with pytest.raises(ValueError, match=r"0\.png"):
+            natpn_head.ray.predict(seeing, folder, column="image")
+        with pytest.raises(BackendError, match="float64"):
+            natpn_head.ray.predict(fast, folder, column="features")
+
     def test_the_manuals_example(self, tmp_path, monkeypatch, capsys):
         root = Path(__file__).parents[1]
         monkeypatch.chdir(tmp_path)
@@ -229,6 +282,34 @@ class TestTables:
             )
             with pytest.raises(ValueError, match="data changed"):
                 natpn_head.ray.fit(natpn.NatPNHead(), tmp_path, **QUIET)
+
+
+@pytest.mark.slow
+def test_a_dataset_keeps_the_names_of_its_classes(ray, tmp_path):
+    x, y = blobs(60)
+    write_named(tmp_path / "0.parquet", x, y.tolist(), ["owl", "cat", "dog"])
+    data = ray.data.read_parquet(str(tmp_path))
+    head = natpn_head.ray.fit(natpn.NatPNHead(), data, workers=1, **QUIET)
+    assert head.predict(x[:3]).value == ["owl", "cat", "dog"]
+
+
+def test_a_back_end_for_the_cpu_is_not_sent_to_a_gpu(tmp_path):
+    x, y = blobs(60)
+    write(tmp_path, {"features": list(x.numpy())})
+    model = natpn.attach(mlp(8), backend="onnx").fit(x, y, **QUIET)
+    with pytest.raises(BackendError, match="Leave num_gpus out"):
+        natpn_head.ray.predict(model, tmp_path, num_gpus=1)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
+    reason="this torch cannot register a device that is written in Python",
+)
+def test_a_model_on_a_gpu_reaches_workers_without_one():
+    command = [sys.executable, Path(__file__).with_name("devices") / "sending.py"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_mistake_is_named_before_any_worker_starts(tmp_path):

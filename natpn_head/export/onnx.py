@@ -1,6 +1,5 @@
 """Backbone, head and thresholds as one ONNX graph, which is checked before it is written."""
 
-import copy
 import json
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from natpn_head.adapter import Adapter
+from natpn_head.basics.copies import on_cpu
 from natpn_head.basics.files import replacing
 from natpn_head.basics.notices import require
 from natpn_head.calibration import DECISIONS, sharpened
@@ -31,7 +31,7 @@ Inputs = dict[str, Tensor]
 
 
 class Graph(nn.Module):
-    """No entropies or intervals: ONNX has neither lgamma nor digamma."""
+    """The module that is exported. It gives no entropies or intervals, as ONNX lacks lgamma."""
 
     def __init__(self, head: FitState, adapter: Adapter | None, names: list[str]) -> None:
         super().__init__()
@@ -76,7 +76,7 @@ def export_head(head: FitState, path: Path, example: Tensor | None) -> None:
 
 
 def _usual_features(network: PosteriorNetwork) -> tuple[Tensor, Tensor]:
-    """Their centre and scale."""
+    """The centre and the scale of the features that the network was fitted on."""
     if (standardised := network.bottleneck or network.decoder) is not None:
         return standardised.centre, standardised.scale
     assert network.evidence.bank is not None
@@ -90,30 +90,14 @@ def export_model(adapter: Adapter, head: FitState, path: Path, items: list[Any] 
         raise ValueError("The form of this backbone's inputs is unknown: pass example=inputs.")
     if adapter.placement()[1] != torch.float32:
         raise ValueError("ONNX runtimes need float32 weights; call model.float() first.")
-    adapter, head = _on_cpu(adapter), head.on_cpu()
+    # A GPU rounds the operands of convolutions, so the graph is checked against the CPU.
+    adapter, head = on_cpu(adapter, adapter.processor), head.on_cpu()
     rows = adapter.encode(items[:4], head.labels.per_position) * 3
     together = [rows[index] for index in similar_rows(adapter, rows, len(rows))[-1]]
     batches = [adapter.place(adapter.collate(part)) for part in (together, rows[:1], together[:2])]
     with in_eval_mode(adapter.backbone):
         graph = Graph(head, adapter, list(batches[0]))
         _export(graph, batches, adapter.free_dimensions, adapter.preprocessing(), path)
-
-
-def _on_cpu(adapter: Adapter) -> Adapter:
-    """Itself, or a copy that takes no room on its device.
-
-    A GPU rounds the operands of convolutions, so it cannot be what the graph is checked against.
-    """
-    tensors = [*adapter.parameters(), *adapter.buffers()]
-    if all(tensor.device.type == "cpu" for tensor in tensors):
-        return adapter
-    copies: dict[int, Any] = {id(adapter.processor): adapter.processor}
-    for tensor in tensors:
-        moved = tensor.detach().cpu()
-        copies[id(tensor)] = (
-            nn.Parameter(moved, False) if isinstance(tensor, nn.Parameter) else moved
-        )
-    return copy.deepcopy(adapter, copies)
 
 
 def _export(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from natpn_head.basics.notices import require
+from natpn_head.data.parquet import class_names
 
 # As many as an adapter looks at to probe its backbone.
 FIRST_ROWS = 8
@@ -15,7 +16,7 @@ STREAMING = {"batch_size": TABLE_ROWS, "batch_readahead": 1, "fragment_readahead
 
 
 class Files:
-    """In the order of `pandas.read_parquet`.
+    """A folder of Parquet files, read in the order of `pandas.read_parquet`.
 
     Ray's own reader packs files by the size of the columns that it is asked for, so the labels
     alone would come in another order than the inputs.
@@ -34,6 +35,20 @@ class Files:
     def count(self) -> int:
         return int(self._files.count_rows())
 
+    def class_names(self, column: str) -> list[str] | None:
+        """The names that a column's numbers stand for, on which all files must agree."""
+        files = list(self._files.get_fragments())
+        found = [
+            (x.path, names) for x in files if (names := class_names(x.physical_schema, column))
+        ]
+        for path, names in found:
+            if names != found[0][1]:
+                raise ValueError(
+                    f"{path} and {found[0][0]} number the classes of {column!r} differently. Write "
+                    "both with the same ClassLabel, or with the names themselves."
+                )
+        return found[0][1] if found else None
+
     def tables(self, columns: list[str]) -> Iterator[Any]:
         for file in self._files.get_fragments():
             yield from _read_file(file, self._files.schema, columns)
@@ -49,14 +64,19 @@ class Files:
 
 
 class RayData:
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = _ordered(dataset)
+    """A Ray Dataset, with the methods of `Files`."""
+
+    def __init__(self, dataset: Any, schema: Any = None) -> None:
+        self._dataset, self._schema = _ordered(dataset), schema
 
     def first(self) -> Any:
         return next(tables_of(self._dataset.limit(FIRST_ROWS), FIRST_ROWS), [])
 
     def count(self) -> int:
         return int(self._dataset.count())
+
+    def class_names(self, column: str) -> list[str] | None:
+        return class_names(self._schema, column) if hasattr(self._schema, "metadata") else None
 
     def tables(self, columns: list[str]) -> Iterator[Any]:
         return tables_of(self.dataset(columns), TABLE_ROWS)
@@ -65,8 +85,10 @@ class RayData:
         return self._dataset if columns is None else self._dataset.select_columns(columns)
 
     def pinned(self, columns: list[str]) -> "RayData":
-        """Run once, into the cluster's object store, so that every reading gives the same rows."""
-        return RayData(self.dataset(columns).materialize())
+        """These columns, stored in the cluster, so that every reading gives the same rows."""
+        # The schema is taken first, since Ray's reader drops a file's metadata from its blocks.
+        schema = self._dataset.schema().base_schema
+        return RayData(self.dataset(columns).materialize(), schema)
 
 
 Data = Files | RayData
@@ -94,7 +116,7 @@ def tables_of(dataset: Any, rows: int | None = None) -> Iterator[Any]:
 
 
 def _ordered(dataset: Any) -> Any:
-    """A copy, so that the caller's own settings stay."""
+    """A copy of the dataset that keeps its rows in order. The caller's own settings stay."""
     dataset = type(dataset).copy(dataset, _deep_copy=True)
     dataset.context.execution_options.preserve_order = True
     return dataset

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load
 
 from natpn_head.attaching import attach
+from natpn_head.backends import BackendError
 from natpn_head.basics import limits
 from natpn_head.basics.files import serialized
 from natpn_head.basics.notices import require
@@ -19,7 +20,9 @@ from natpn_head.data.rows import Reading
 from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Batch, Pass, digest
 from natpn_head.encoding.encoder import Encoder
+from natpn_head.families import families_for
 from natpn_head.fitting.context import Context
+from natpn_head.labels.names import UNLABELLED, Numbered
 from natpn_head.learner import Learner
 from natpn_head.ray import pool
 from natpn_head.ray.columns import InputColumns, named, require_columns
@@ -49,7 +52,8 @@ def fit(
     Args:
         model: What `attach` gave, a `NatPNHead`, or a backbone's name, to classify with.
         data, column, workers, batch_size, options: As in `predict`.
-        labels: The column of labels; by default "label" or "labels".
+        labels: The column of labels; by default "label" or "labels". Numbers that Hugging Face's
+            `datasets` wrote with names become those names, and −1 is a missing label.
         groups, ids: The columns that hold what a model's `fit` takes under these names.
         backend: As in `attach`, where `model` is a name.
         unfamiliar, progress: As in a model's `fit`. Those inputs are read on this machine.
@@ -75,6 +79,8 @@ def fit(
     context = Context(model.task, model.head_config, encoder.device, encoder.dtype, progress)
     given = (None if name is None else rows.notes[name] for name in (labels, groups, ids))
     own_labels, own_groups, own_ids = given
+    if isinstance(own_labels, Numbered):
+        own_labels = _by_name(own_labels, model.task, encoder.keeps_classifier)
     state = local.fit(
         encoder, model._head, context, rows, own_labels, own_groups, own_ids, unfamiliar, False, run
     )
@@ -97,7 +103,7 @@ class Rows:
         return self.columns.names if self.columns.are_features else None
 
     def __iter__(self) -> Iterator[Any]:
-        """Most callers want one input, and that starts nothing in Ray."""
+        """Yields the inputs. The first few are at hand, so a look at them starts nothing in Ray."""
         yield from self.first
         start = len(self.first)
         for table in self.data.tables(self.columns.names):
@@ -106,7 +112,7 @@ class Rows:
 
 
 class SharedEncoder:
-    """A model's own encoder in all but this: the batches of `rows` come from workers."""
+    """Stands in for a model's encoder, but gets the batches of `rows` from workers."""
 
     def __init__(
         self, model: Learner, rows: Rows, workers: int | None, options: dict[str, Any]
@@ -134,7 +140,8 @@ class SharedEncoder:
     def _from_workers(self, run: Pass) -> Iterator[Batch]:
         rows, labels = self._rows, self._source.labels
         data = rows.data.dataset(list(dict.fromkeys([*rows.columns.names, *rows.notes])))
-        arguments, size = (rows.columns, list(rows.notes), run), pool.chunk_rows(self._own)
+        noted = {name: isinstance(column, Numbered) for name, column in rows.notes.items()}
+        arguments, size = (rows.columns, noted, run), pool.chunk_rows(self._own)
         read = pool.in_workers(
             data, Read, self._model, arguments, size, self._workers, self._options
         )
@@ -156,17 +163,20 @@ class SharedEncoder:
 
 
 class Read:
-    """One worker. It gives a row for each batch of a chunk."""
+    """A worker that runs the backbone over a table, and gives a row for each batch.
+
+    `noted` says of each column of labels, groups or ids whether it holds numbered classes.
+    """
 
     def __init__(
-        self, parcel: pool.Parcel, columns: InputColumns, noted: list[str], run: Pass
+        self, parcel: pool.Parcel, columns: InputColumns, noted: dict[str, bool], run: Pass
     ) -> None:
         self._encoder: Encoder = parcel.open()._encoder()
         self._columns, self._noted, self._run = columns, noted, run
 
     def __call__(self, table: Any) -> Iterator[Any]:
         arrow = require("pyarrow", "ray")
-        notes = _summary([table[name].to_pylist() for name in self._noted])
+        notes = _summary([_cells(table, name, x) for name, x in self._noted.items()])
 
         def row(batch: bytes, error: str) -> Any:
             cells = {"batch": batch, "error": error, "rows": len(table), "notes": notes}
@@ -175,17 +185,44 @@ class Read:
         source = self._encoder.source(self._columns.read(table), None)
         try:
             yield from (row(_packed(x), "") for x in self._encoder.batches(source, self._run))
+        except BackendError:
+            raise
         except ValueError as error:  # only the driver knows the rows' numbers
             yield row(b"", str(error))
 
 
 def _read_notes(data: Data, names: list[str]) -> dict[str, list[Any]]:
-    """`fit` checks them all before the backbone runs. Equal labels share one string."""
-    notes: dict[str, list[Any]] = {name: [] for name in names}
+    """The whole columns of labels, groups and ids, which `fit` checks before the backbone runs."""
+    notes: dict[str, list[Any]] = {
+        name: Numbered([], classes) if (classes := data.class_names(name)) else [] for name in names
+    }
     for table in data.tables(names) if names else ():
         for name, column in notes.items():
-            column += (sys.intern(x) if isinstance(x, str) else x for x in table[name].to_pylist())
+            column += _cells(table, name, isinstance(column, Numbered))
     return notes
+
+
+def _cells(table: Any, name: str, is_numbered: bool) -> list[Any]:
+    """A column's values. Equal strings share their memory, and a class numbered −1 is None."""
+    cells = [sys.intern(x) if isinstance(x, str) else x for x in table[name].to_pylist()]
+    return _replaced(cells, {UNLABELLED: None}) if is_numbered else cells
+
+
+def _by_name(labels: Numbered, task: str, keeps_classifier: bool) -> list[Any] | None:
+    """Numbered labels as their names, or None if no row has one.
+
+    They stay numbers for a task without classes, and for a kept classifier, which matches them
+    to its own outputs.
+    """
+    if all(label is None for label in labels):
+        return None
+    if keeps_classifier or not families_for(task)[0].labels.has_classes:
+        return labels
+    return _replaced(labels, dict(enumerate(labels.names)))
+
+
+def _replaced(cells: list[Any], meanings: dict[int, Any]) -> list[Any]:
+    return [_replaced(x, meanings) if isinstance(x, list) else meanings.get(x, x) for x in cells]
 
 
 def _summary(columns: list[list[Any]]) -> int:

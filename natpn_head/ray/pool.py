@@ -3,8 +3,11 @@
 from numbers import Integral
 from typing import Any
 
+from natpn_head.backends import BackendError
+from natpn_head.basics.copies import on_cpu
 from natpn_head.basics.notices import require
 from natpn_head.encoding.encoder import Backbone, Encoder
+from natpn_head.model import NatPNModel
 
 # What a worker takes at a time, and does again if it dies: enough texts to sort by length, a few
 # batches of pictures or sounds, or many features.
@@ -44,6 +47,12 @@ def in_workers(
     """Maps Arrow tables of `rows` rows through instances of `worker(model, *arguments)`."""
     ray = require("ray", "ray")
     device = "cuda" if options.get("num_gpus") else "cpu"
+    backends = {x.backend for x in model.modules() if isinstance(x, NatPNModel)} - {"torch"}
+    if backends and device != "cpu":
+        raise BackendError(
+            f"backend={min(backends)!r} runs only on a CPU. Leave num_gpus out, or use "
+            'backend="torch".'
+        )
     # A pool that had to take every core would wait for ever for the tasks that read and write.
     room = int((ray.cluster_resources().get("CPU", 0) - 1) // (options.get("num_cpus") or 1))
     size = {"max_size": workers, "initial_size": max(min(workers or 1, room), 1)}
@@ -53,7 +62,7 @@ def in_workers(
     # Ray's blocks are sized in bytes, so one of them could hold a day's work for a backbone.
     return data.repartition(target_num_rows_per_block=rows).map_batches(
         worker,
-        fn_constructor_args=(Parcel(ray.put(model), device), *arguments),
+        fn_constructor_args=(Parcel(model, device), *arguments),
         compute=ray.data.ActorPoolStrategy(min_size=1, **size),
         batch_size=None,
         batch_format="pyarrow",
@@ -64,8 +73,9 @@ def in_workers(
 class Parcel:
     """A model in Ray's object store, so that workers need neither its folder nor the Hub."""
 
-    def __init__(self, reference: Any, device: str) -> None:
-        self._reference, self._device = reference, device
+    def __init__(self, model: Any, device: str) -> None:
+        # A tensor is received on the device that it was sent from, which a worker may lack.
+        self._reference, self._device = require("ray", "ray").put(on_cpu(model)), device
 
     def open(self) -> Any:
         return require("ray", "ray").get(self._reference).to(self._device)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from natpn_head.backends import BackendError
 from natpn_head.basics.notices import require
 from natpn_head.loading import load
 from natpn_head.prediction import Prediction
@@ -29,7 +30,8 @@ def predict(
 ) -> Any:
     """Gives a lazy Ray Dataset: each row's own columns, and its prediction's, in order.
 
-    A row that cannot be read has the decision "unreadable", and an `error`.
+    A row that cannot be read has the decision "unreadable", and an `error`. A worker that fails
+    for any other reason fails the job.
 
     Args:
         model: A fitted model, head or ensemble, or what `load` opens.
@@ -54,24 +56,31 @@ def predict(
     columns = InputColumns.of(first, fitted if column is None else column)
     if fitted and set(columns.names) == set(fitted):
         columns = InputColumns.of(first, fitted)
-    schema = _schema(model, _tried(model, columns.read(first), batch_size))
+    readable, example = _first_readable(model, first, columns, batch_size)
+    arguments = (columns, _schema(model, example), batch_size, readable)
     rows = pool.chunk_rows(member.encoder)
-    return pool.in_workers(
-        data.dataset(), Predict, model, (columns, schema, batch_size), rows, workers, options
-    )
+    return pool.in_workers(data.dataset(), Predict, model, arguments, rows, workers, options)
 
 
 class Predict:
-    """One worker."""
+    """A worker that adds predictions to tables. `readable` is a row that the driver could read."""
 
     def __init__(
-        self, parcel: pool.Parcel, columns: InputColumns, schema: Any, batch_size: int
+        self,
+        parcel: pool.Parcel,
+        columns: InputColumns,
+        schema: Any,
+        batch_size: int,
+        readable: Any = None,
     ) -> None:
         self._model, self._columns = parcel.open(), columns
-        self._schema, self._batch_size = schema, batch_size
+        self._schema, self._batch_size, self._readable = schema, batch_size, readable
 
     def __call__(self, table: Any) -> Any:
         records = self._records(self._columns.read(table))
+        if self._readable is not None and any("error" in record for record in records):
+            # This raises if the fault is the worker's own, such as a file that only the driver has.
+            self._model.predict(self._columns.read(self._readable), progress=False)
         added = require("pyarrow", "ray").Table.from_pylist(records, self._schema)
         names = {name: name for name in table.column_names}
         for name in added.column_names:
@@ -83,9 +92,11 @@ class Predict:
         return table
 
     def _records(self, inputs: Any) -> list[dict[str, Any]]:
-        """If the rows fail together they are halved, so that one cannot end a long job."""
+        """A record for each input. Inputs that fail are halved until the unreadable ones are found."""
         try:
             found = self._model.predict(inputs, batch_size=self._batch_size, progress=False)
+        except BackendError:
+            raise
         except ValueError as error:
             if (middle := len(inputs) // 2) == 0:
                 is_whole = self._schema.field("decision").type == "string"
@@ -96,19 +107,23 @@ class Predict:
         return [record | {"truncated": is_cut} for record, is_cut in pairs]
 
 
-def _tried(model: Predictor, inputs: Any, batch_size: int) -> Prediction:
-    """Of the first readable row. If there is none, the fault is hardly in the rows."""
+def _first_readable(
+    model: Predictor, table: Any, columns: InputColumns, batch_size: int
+) -> tuple[Any, Prediction]:
+    """The first row that the model can read, and its prediction. Raises if there is none."""
     errors = []
-    for row in range(len(inputs)):
+    for row in (table.slice(index, 1) for index in range(len(table))):
         try:
-            return model.predict(inputs[row : row + 1], batch_size=batch_size, progress=False)
+            return row, model.predict(columns.read(row), batch_size=batch_size, progress=False)
+        except BackendError:
+            raise
         except ValueError as error:
             errors.append(error)
     raise errors[0]
 
 
 def _schema(model: Predictor, example: Prediction) -> Any:
-    """Stated, since Arrow would guess other types for a chunk of empty lists or unreadable rows."""
+    """The types of the added columns. Arrow would guess others for empty lists or unreadable rows."""
     arrow, fields = require("pyarrow", "ray"), {}
     for name in example.to_records()[0]:
         values = getattr(example, name)
