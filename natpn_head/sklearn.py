@@ -63,7 +63,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     def _checked(self, X: Any, y: Any, **options: Any) -> tuple[Any, Any]:
         if self.backbone is not None:
             y = validate_data(self, y=y, **options)
-            vars(self).pop("n_features_in_", None)
+            self.__dict__.pop("n_features_in_", None)
             if _has_columns(X):
                 validate_data(self, X, skip_check_array=True)
             return _raw(X), y
@@ -133,7 +133,9 @@ class NatPNClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
             raise ValueError(f"y has only one class, {classes[0]}. Add rows of another.")
         self._fit("classification", X, y, groups)
         self._label_dtype = classes.dtype
-        vars(self).pop("classes_", None)  # an estimator that an earlier release pickled has its own
+        self.__dict__.pop(
+            "classes_", None
+        )  # an estimator that an earlier release pickled has its own
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:

@@ -15,7 +15,10 @@ def on_cpu(module: M, *shared: Any) -> M:
     """
     # A model keeps cached heads in a tuple, out of its state dict.
     tuples = [x for inner in module.modules() for x in vars(inner).values() if isinstance(x, tuple)]
-    holders = [module, *(x for held in tuples for x in held if isinstance(x, nn.Module))]
+    holders: list[nn.Module] = [
+        module,
+        *(x for held in tuples for x in held if isinstance(x, nn.Module)),
+    ]
     tensors = [x for holder in holders for x in (*holder.parameters(), *holder.buffers())]
     if all(tensor.device.type == "cpu" for tensor in tensors):
         return module

@@ -49,9 +49,9 @@ class FeatureCache:
         path = self._folder / f"{hashlib.sha256(raw_bytes(keys)).hexdigest()[:32]}.safetensors"
         try:  # not mapped, since Windows could then not replace a damaged file
             saved = dict(sorted(load(path.read_bytes()).items()))
-            if saved.pop(CHECKSUM).tolist() == key_of(saved):
+            if saved.pop(CHECKSUM).item() == key_of(saved):
                 return Reading.of(saved).map(Tensor.clone)
-        except (OSError, KeyError, SafetensorError):
+        except (OSError, KeyError, RuntimeError, SafetensorError):
             pass  # missing or damaged: compute it again
         reading = compute()
         tensors = dict(sorted(reading.tensors().items()))
