@@ -146,7 +146,9 @@ def test_classes_of_several_modes_need_the_votes(monkeypatch):
     x, modes = blobs(1200, WIDTH, classes=4, gap=8)
     x = x * (1 - 2 * (torch.arange(1200) // 4 % 2))[:, None]  # each class at two opposite points
     rows = Reading(latent=x[:600])
-    assert accuracy(fitted(rows, modes[:600]).predict(x[600:]), modes[600:]) > 0.85
+    # Not 0.95: whitening within classes shrinks the very line that parts a class's two modes, and
+    # no density over the latent makes up for that. Over seeds it is 0.93 to 0.96.
+    assert accuracy(fitted(rows, modes[:600]).predict(x[600:]), modes[600:]) > 0.9
     monkeypatch.setattr(closed_form, "VOTE_SHARES", (0.0,))
     assert accuracy(fitted(rows, modes[:600]).predict(x[600:]), modes[600:]) < 0.6
 

@@ -117,6 +117,8 @@ def test_the_shift_signal_is_scaled_on_the_same_rows_as_the_evidence(monkeypatch
     y = (torch.arange(6000) % 12 == 0).long()
     x = torch.randn(6000, 8) * (1 + 2 * y[:, None])
     p = natpn.attach(mlp(8)).fit(x[:4000], y[:4000], batch_size=500, **QUIET).predict(x[4000:])
+    # Not 0.02: the head has more evidence than the folds' fits that set its threshold, which
+    # leaves 1.6% to 4.4% over seeds.
     assert 0.01 < share(p, "unfamiliar", "shifted") < 0.1
 
 
