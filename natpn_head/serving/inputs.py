@@ -128,7 +128,7 @@ def _features(columns: list[str] | None, width: int, is_whole: bool, item: Any) 
 
 
 def _file(item: Any) -> bytes:
-    """From base64 in either alphabet, with or without padding, line breaks and a `data:` prefix."""
+    """Decodes base64 of either alphabet. Padding, line breaks and a `data:` prefix are optional."""
     if isinstance(item, str):
         prefix = DATA_URL.match(item)
         text = "".join(item[prefix.end() if prefix else 0 :].split()).rstrip("=")
@@ -155,27 +155,37 @@ def _picture(item: Any) -> bytes:
 
 
 def _picture_formats() -> list[str]:
-    """Those that this build of Pillow reads."""
+    """The accepted formats of pictures that this build of Pillow can read."""
     Image.init()
     return [name for name in PICTURE_FORMATS if name in Image.OPEN]
 
 
 def _sound(item: Any) -> bytes:
+    """A sound file's bytes. Its header may be wrong, so it is decoded until it ends or is too long."""
     import soundfile
 
-    contents = _file(item)
+    from natpn_head.data.sound_files import BLOCK_FRAMES, open_sound
+
+    contents, frames = _file(item), 0
     try:
-        found = soundfile.info(io.BytesIO(contents))
+        with open_sound(contents) as sound:
+            while len(block := sound.read(BLOCK_FRAMES, "float32")):
+                frames += len(block)
+                _require_within_limits(frames, sound.samplerate, sound.channels)
     except soundfile.LibsndfileError as error:
         raise ValueError(f"This is not the base64 of a sound file: {error.error_string}") from error
+    return contents
+
+
+def _require_within_limits(frames: int, rate: int, channels: int) -> None:
+    seconds = frames / rate
     if (
-        found.duration > MAX_SOUND_SECONDS
-        or found.samplerate > MAX_SOUND_RATE
-        or found.frames * found.channels > MAX_SOUND_SAMPLES
+        seconds > MAX_SOUND_SECONDS
+        or rate > MAX_SOUND_RATE
+        or frames * channels > MAX_SOUND_SAMPLES
     ):
         raise ValueError(
-            f"This sound has {found.duration:.0f} s at {found.samplerate:,} Hz. The limits are "
+            f"This sound has {seconds:.0f} s or more, at {rate:,} Hz. The limits are "
             f"{MAX_SOUND_SECONDS} s, {MAX_SOUND_RATE:,} Hz and {MAX_SOUND_SAMPLES:,} samples over "
             "all channels; split it or resample it."
         )
-    return contents

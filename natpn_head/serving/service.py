@@ -55,7 +55,7 @@ class Service:
         """Answers a request to /predict, or raises the `HTTPException` that refuses it."""
         start = time.perf_counter()
         try:
-            question = self._question(await self._body(request))
+            question = await self._question(await self._body(request))
             found = await self._ask(question, request) if question.inputs else Answer([], [])
         except ClientDisconnect as error:
             raise HTTPException(CLIENT_LEFT, "The client hung up.") from error
@@ -110,7 +110,7 @@ class Service:
             raise HTTPException(408, message, {"Connection": "close"}) from error
         return bytes(body)
 
-    def _question(self, body: bytes) -> Question:
+    async def _question(self, body: bytes) -> Question:
         try:
             items, groups, explains = parse_body(body)
             if explains and not self._can_explain:
@@ -122,7 +122,12 @@ class Service:
                     "or raise --max-queue.",
                 )
             self._require_room(len(items), len(body))
-            return Question(self.kind.read_all(items), groups, explains, len(body))
+            if self.kind.name == "sounds":  # decoding them would stall the event loop
+                inputs = await asyncio.to_thread(self.kind.read_all, items)
+                self._require_room(len(items), len(body))  # others may have come meanwhile
+            else:
+                inputs = self.kind.read_all(items)
+            return Question(inputs, groups, explains, len(body))
         except ValueError as error:
             raise HTTPException(422, str(error)) from error
 

@@ -63,8 +63,8 @@ def as_file(picture, kind):
     return file.getvalue()
 
 
-def sound_file(samples, rate=16000):
-    soundfile.write(file := io.BytesIO(), samples, rate, format="WAV")
+def sound_file(samples, rate=16000, kind="WAV", **options):
+    soundfile.write(file := io.BytesIO(), samples, rate, format=kind, **options)
     return file.getvalue()
 
 
@@ -231,16 +231,50 @@ def test_a_broken_picture_fails_its_own_request_only(serve, viewer, hold):
     assert "pixels" in refusal(client, [encoded(as_file(Image.new("1", (9000, 9000)), "PNG"))])
 
 
-def test_sounds(serve, tmp_path):
+@pytest.fixture(scope="module")
+def tones():
+    return [sound_file(0.5 * np.sin(np.arange(1000) / (2 + row))) for row in range(24)]
+
+
+@pytest.fixture(scope="module")
+def listener(tones):
     extractor = transformers.Wav2Vec2FeatureExtractor()
     model = natpn.attach(tiny_model("audio", "wav2vec2")[0], processor=extractor)
-    files = [sound_file(0.5 * np.sin(np.arange(1000) / (2 + row))) for row in range(24)]
-    client = serve(model.fit(files, [0] * 12 + [1] * 12, **QUIET))
-    assert_answers(client, list(map(encoded, files[:2])), model, files[:2])
-    (path := tmp_path / "a.wav").write_bytes(files[0])
+    return model.fit(tones, [0] * 12 + [1] * 12, **QUIET)
+
+
+def flac_that_states(frames, samples):
+    contents = bytearray(sound_file(samples, kind="FLAC"))
+    contents[22:42] = frames.to_bytes(4) + bytes(16)  # and no checksum
+    return bytes(contents)
+
+
+def test_sounds(serve, listener, tones, tmp_path):
+    client = serve(listener)
+    assert_answers(client, list(map(encoded, tones[:2])), listener, tones[:2])
+    (path := tmp_path / "a.wav").write_bytes(tones[0])
     for bad in (str(path), {"path": str(path)}, "abcd"):
         assert "base64" in refusal(client, [bad])
     assert "has 1000 s" in refusal(client, [encoded(sound_file(np.zeros(1000), rate=1))])
+
+
+@pytest.mark.parametrize("stated", [0, 2**31], ids=["unknown", "too long"])
+def test_a_short_sound_is_answered_whatever_its_header_states(stated, serve, listener):
+    tone = 0.5 * np.sin(np.arange(1000) / 3)
+    sent = [encoded(flac_that_states(stated, tone))]
+    assert_answers(serve(listener), sent, listener, [sound_file(tone, kind="FLAC")])
+
+
+def test_a_long_sound_is_refused_whatever_its_header_states(serve, listener, monkeypatch):
+    monkeypatch.setattr("natpn_head.serving.inputs.MAX_SOUND_SECONDS", 10)
+    samples = np.concatenate([np.random.default_rng(0).normal(0, 0.2, 8000), np.zeros(400_000)])
+    whole = sound_file(samples, kind="MP3", bitrate_mode="VARIABLE", compression_level=0.2)
+    headless = whole[whole.index(whole[:2], whole.index(b"LAME")) :]
+    assert soundfile.info(io.BytesIO(headless)).duration < 10
+    client = serve(listener)
+    for contents in (whole, headless, flac_that_states(0, samples)):
+        # Of 25 s, so decoding stopped early.
+        assert "has 12 s or more" in refusal(client, [encoded(contents)])
 
 
 def test_members_that_take_different_inputs_are_refused(serve, reader):
