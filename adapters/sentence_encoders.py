@@ -3,6 +3,7 @@
 That library does all the work, so a row is only its text's bytes.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from natpn_adapters.hub import Location
 from natpn_adapters.hugging_face import origins, sentences
-from natpn_adapters.hugging_face.texts import TEXT_COLUMNS
+from natpn_adapters.hugging_face.texts import TEXT_COLUMNS, tokenizing
 from natpn_adapters.items import column_of
 from natpn_head.adapter import Adapter, Encoded
 from natpn_head.data.rows import Reading
@@ -48,8 +49,22 @@ class SentenceEncoderAdapter(Adapter):
             if not isinstance(text, str) or (isinstance(item, Mapping) and item.get("text_pair")):
                 raise ValueError(f"This input is {item!r:.60}. Give one string.")
             utf8 = np.frombuffer(text.encode(errors="replace"), np.uint8).copy()
-            rows.append(Encoded({"text": torch.from_numpy(utf8), "size": torch.tensor(len(utf8))}))
+            tensors = {"text": torch.from_numpy(utf8), "size": torch.tensor(len(utf8))}
+            rows.append(Encoded(tensors, truncated=self._is_cut(utf8.tobytes().decode())))
         return rows
+
+    def _is_cut(self, text: str) -> bool:
+        """Whether the model takes fewer of a text's tokens than it would if its limit were higher."""
+        model: Any = self.backbone
+        if model.max_seq_length == math.inf:
+            return False
+        with tokenizing:
+            taken = model.preprocess([text], prompt=self.plan["prompt"]).get("attention_mask")
+            if taken is None:
+                return False
+            higher = {"text": {"max_length": int(taken.sum()) + 1, "truncation": True}}
+            more = model.preprocess([text], prompt=self.plan["prompt"], processing_kwargs=higher)
+        return bool(more["attention_mask"].sum() > taken.sum())
 
     def batch_key(self, row: Encoded) -> Any:
         return None
@@ -58,7 +73,8 @@ class SentenceEncoderAdapter(Adapter):
         model: Any = self.backbone
         rows = zip(batch["text"].cpu().numpy(), batch["size"].tolist(), strict=True)
         texts = [utf8[:size].tobytes().decode() for utf8, size in rows]
-        features = model.preprocess(texts, prompt=self.plan["prompt"])
+        with tokenizing:
+            features = model.preprocess(texts, prompt=self.plan["prompt"])
         features |= self.place({n: x for n, x in features.items() if isinstance(x, Tensor)})
         return Reading(latent=model(features)["sentence_embedding"][:, : self.plan["width"]])
 

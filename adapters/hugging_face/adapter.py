@@ -86,6 +86,9 @@ class HuggingFaceAdapter(HookedAdapter):
     def is_one_input(self, shape: Sequence[int]) -> bool:
         return self._inputs.is_one(shape)
 
+    def is_one_object(self, value: Any) -> bool:
+        return self._inputs.is_one_object(value)
+
     def count_positions(self, item: Any) -> int | None:
         return self._inputs.count_positions(item)
 

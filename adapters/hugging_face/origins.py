@@ -1,5 +1,6 @@
 """Where a transformers model came from, which it does not record beyond a name."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from natpn_adapters.hub import Location
+from natpn_adapters.hub import HubError, Location
 from natpn_head.basics.notices import warn
 
 ATTRIBUTE = "natpn_origin"
@@ -23,7 +24,7 @@ class Origin:
 
 
 def note(model: Any, origin: Origin) -> None:
-    """Only on a model that we opened ourselves."""
+    """Records its origin on a model that we opened ourselves."""
     vars(model)[ATTRIBUTE] = origin
 
 
@@ -41,6 +42,17 @@ def origin_of(model: Any, **given: Any) -> Origin | None:
         location = _with_weights_of(model, location)
     location = location.pinned("config.json")
     return Origin(location, location)
+
+
+def is_saved_bare(location: Location, prefix: str) -> bool:
+    """Whether the cached weights lack the `prefix` that a transformer has inside a larger model."""
+    names: list[str] = []
+    with suppress(HubError):
+        config = location.find("config.json", download=False)
+        for path in config.parent.glob("*.safetensors") if config else ():
+            with safe_open(path, "pt") as file:
+                names += file.keys()
+    return bool(names) and not any(name.startswith(f"{prefix}.") for name in names)
 
 
 def _with_weights_of(model: Any, location: Location) -> Location:
@@ -71,7 +83,7 @@ def _with_weights_of(model: Any, location: Location) -> Location:
 
 
 def _holds(folder: Path, model: Any) -> bool:
-    """Compares the first row of each tensor."""
+    """Whether a folder has the model's weights, going by the first row of each tensor."""
     own, compared = model.base_model.state_dict(), 0
     for path in folder.glob("*.safetensors"):
         with safe_open(path, "pt") as file:

@@ -13,11 +13,12 @@ from PIL import Image
 from natpn_adapters import items as kinds
 from natpn_adapters.hooked import HookedAdapter, mode_of
 from natpn_adapters.hub import HubError
-from natpn_adapters.hugging_face import media, origins, sources, text_settings, texts
+from natpn_adapters.hugging_face import media, origins, sounds, sources, text_settings, texts
 from natpn_adapters.hugging_face.routes import parameter_names
 from natpn_adapters.hugging_face.sentences import Sentence
 from natpn_adapters.placing import without_centre_crop
 from natpn_head.adapter import Encoded
+from natpn_head.basics.notices import warn
 
 READY_INPUTS = {
     "input_ids": "text",
@@ -72,7 +73,14 @@ class Preprocessor:
         if sentence is None:
             classifies = any(sources.is_classifier(x.__name__) for x in type(adapter.core).__mro__)
             origin = None if classifies else self.origin
-            sentence = text_settings.sentence_of(adapter.core, origin, has_pooling)
+            sentence = text_settings.sentence_of(origin, has_pooling)
+        if sentence.unanswered:
+            if not has_pooling and self.own_modality == "text":
+                text_settings.check_unknown_pooling(adapter.core, self.origin, sentence.unanswered)
+            warn(
+                f"{sentence.unanswered} If this is a sentence-transformers model, its own pooling, "
+                "prompt and length limit are not used."
+            )
         adapter.plan |= text_settings.text_plan(
             adapter.core, self._tokenizer(), sentence, **options
         )
@@ -192,6 +200,8 @@ class Preprocessor:
         return row
 
     def _encode_media(self, item: Any, modality: str, per_position: bool) -> Encoded:
+        if modality == "audio":
+            return self._encode_sound(item)
         item = kinds.column_of(item, COLUMNS.get(modality, ()))
         if modality == "image":
             if (picture := kinds.picture_of(item)) is not None:
@@ -208,15 +218,23 @@ class Preprocessor:
                     else kinds.ready_pixels(pixels, channels)
                 }
             )
-        if modality == "audio" and _is_function(self._adapter.processor):
-            result = self._adapter.processor(item)
+        return Encoded({self._main: kinds.as_tensor(item)})
+
+    def _encode_sound(self, item: Any) -> Encoded:
+        if _is_function(self._adapter.processor):
+            result = self._adapter.processor(_for_own_function(item))
             named = result if isinstance(result, Mapping) else {self._main: result}
             return Encoded({name: kinds.as_tensor(value) for name, value in named.items()})
-        if modality == "audio" and media.is_waveform(item):
-            is_array = _is_numeric(item) and self._main == "input_values"
-            if (extractor := self._processor("audio", required=not is_array)) is not None:
-                return self._long_enough(media.encode_waveform(extractor, item))
-        return self._long_enough(Encoded({self._main: kinds.as_tensor(item)}))
+        column = kinds.column_of(item, COLUMNS["audio"])
+        is_array = isinstance(column, np.ndarray | torch.Tensor | list | tuple)
+        is_bare = is_array and sounds.sound_of(item)[1] is None
+        if is_bare and not sounds.is_waveform(kinds.as_tensor(column).shape):
+            return Encoded({self._main: kinds.as_tensor(column)})
+        extractor = self._processor("audio", required=not is_bare or self._main != "input_values")
+        if extractor is None:
+            samples = kinds.as_tensor(sounds.one_channel(column))
+            return self._long_enough(Encoded({self._main: samples}))
+        return self._long_enough(media.encode_waveform(extractor, item))
 
     def _long_enough(self, row: Encoded) -> Encoded:
         frames = getattr(self._adapter.core, "_get_feat_extract_output_lengths", None)
@@ -257,7 +275,21 @@ class Preprocessor:
             getattr(self._adapter.core.config, "max_length", None),
             2 * getattr(self._adapter.core.config, "max_source_positions", 0),
         )
+        if self.modality == "audio" and sounds.is_waveform(shape) and shape[0] > shape[-1]:
+            return True
         return len(shape) == 1 or tuple(shape) in ((frames[0], bands), (bands, frames[1]))
+
+    def is_one_object(self, value: Any) -> bool:
+        """Whether a value is one sound with its rate. Warns of two rows that may be one sound."""
+        if self.modality != "audio":
+            return False
+        shape = value.shape if isinstance(value, np.ndarray | torch.Tensor) else ()
+        if len(shape) == 2 and shape[0] == 2 < shape[1]:
+            warn(
+                f"An array of shape {tuple(shape)} is read as two sounds. For one stereo sound, "
+                "pass [array]; for two sounds, list(array)."
+            )
+        return sounds.is_sound_with_rate(value)
 
     def count_positions(self, item: Any) -> int | None:
         if self.own_modality != "text":
@@ -315,6 +347,19 @@ class Preprocessor:
 def _is_function(processor: Any) -> bool:
     is_library = any(hasattr(processor, name) for name in ("save_pretrained", "sampling_rate"))
     return processor is not None and not is_library
+
+
+def _for_own_function(item: Any) -> Any:
+    """A sound as the caller's own function gets it. Warns if that leaves its rate behind."""
+    column = kinds.column_of(item, COLUMNS["audio"])
+    if isinstance(column, np.ndarray | torch.Tensor | tuple | list):
+        column, rate = sounds.sound_of(item)
+        if rate is not None:
+            warn(
+                f"processor= gets this sound's samples without their rate of {rate}. To give it "
+                'both, pass {"array": ..., "sampling_rate": ...}.'
+            )
+    return column
 
 
 def _is_numeric(item: Any) -> bool:

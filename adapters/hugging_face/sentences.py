@@ -15,6 +15,7 @@ import huggingface_hub
 
 from natpn_adapters.hub import HubError, Location
 from natpn_adapters.hugging_face import origins
+from natpn_adapters.hugging_face.texts import NO_LIMIT
 from natpn_head.basics.notices import require, warn
 
 ATTRIBUTE = "natpn_sentence"
@@ -42,7 +43,11 @@ PLAIN = {
 
 @dataclass(frozen=True)
 class Sentence:
-    """`stages` are the library's modules after the transformer, where `pooling` cannot stand in."""
+    """How a sentence-transformers model reads a text and pools its tokens.
+
+    `stages` are the library's modules after the transformer, where `pooling` cannot stand in.
+    `unanswered` says why the Hub could not tell whether this is such a model at all.
+    """
 
     pooling: list[str] = field(default_factory=list)
     pools_prompt: bool = True
@@ -53,10 +58,11 @@ class Sentence:
     prompt: str = ""
     prompts: Mapping[str, str] = field(default_factory=dict)
     tokenizer: Any = None
+    unanswered: str = ""
 
 
 def modules_of(root: Location) -> list[dict[str, Any]]:
-    """Empty for any other model, such as a cross-encoder."""
+    """The entries of a sentence encoder's modules.json; empty for any other kind of model."""
     modules = root.read_json("modules.json") or []
     kind = modules and _general(root).get("model_type", "SentenceTransformer")
     return modules if kind == "SentenceTransformer" else []
@@ -132,7 +138,7 @@ def open_with_library(root: Location, dtype: Any) -> Any:
 
 
 def is_model(module: Any) -> bool:
-    """Without importing that library."""
+    """Whether a module is a `SentenceTransformer`, told without importing that library."""
     return any(kind.__name__ == "SentenceTransformer" for kind in type(module).__mro__)
 
 
@@ -156,12 +162,13 @@ def from_object(model: Any) -> Sentence:
     pooling = later[0].get_config_dict() if is_pooling else {}
     options = getattr(first, "processing_kwargs", {})
     limits = {**options.get("text", {}), **options.get("common", {})}
+    cuts = limits.get("truncation", True) not in (False, "do_not_truncate")
     return Sentence(
         pooling=_modes(pooling),
         pools_prompt=pooling.get("include_prompt", True),
         stages=[] if is_pooling else copy.deepcopy(later),
         width=model.truncate_dim,
-        max_length=limits.get("max_length") or model.max_seq_length,
+        max_length=(limits.get("max_length") or model.max_seq_length) if cuts else NO_LIMIT,
         lower_case=first.do_lower_case,
         prompt=model.prompts.get(model.default_prompt_name) or "",
         prompts=model.prompts,

@@ -6,12 +6,13 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from natpn_adapters.hooked import unwrapped
 from natpn_adapters.hub import HubError, Location
-from natpn_adapters.hugging_face import origins, sentences, text_settings
+from natpn_adapters.hugging_face import origins, sentences
 from natpn_adapters.hugging_face.origins import Origin
 from natpn_head.basics.notices import listed, require
 
@@ -77,10 +78,9 @@ def open_model(root: Location, dtype: Any) -> Any:
     model = _open_checkpoint(location, root, dtype)
     if unanswered and model is None:
         raise unanswered
-    if unanswered and model.main_input_name == "input_ids":
-        text_settings.warn_of_unknown_pooling(unanswered)
     if model is not None:
         sentence = sentences.from_files(root, modules, whole=is_plain)
+        sentence = replace(sentence, unanswered=str(unanswered or ""))
         vars(unwrapped(model))[sentences.ATTRIBUTE] = sentence
     return model
 

@@ -11,8 +11,8 @@ from natpn_head.basics.notices import warn
 LONG_TEXTS = ("truncate", "chunk")
 
 
-def sentence_of(model: Any, origin: origins.Origin | None, has_pooling: bool) -> Sentence:
-    """For a model that was loaded by the caller, as a bare transformer."""
+def sentence_of(origin: origins.Origin | None, has_pooling: bool) -> Sentence:
+    """The pooling and length limit of a transformer that the caller loaded, from its files."""
     if origin is None:
         return Sentence()
     modules = []
@@ -22,16 +22,24 @@ def sentence_of(model: Any, origin: origins.Origin | None, has_pooling: bool) ->
     except HubError as error:
         if modules and not has_pooling:
             raise
-        warn_of_unknown_pooling(error)
-        return Sentence()
+        return Sentence(unanswered=str(error))
 
 
-def warn_of_unknown_pooling(error: HubError) -> None:
-    """Not an error: most models have none, and transformers never caches the answer."""
-    warn(
-        f"{error} If this is a sentence-transformers model, its own pooling and length limit are "
-        "not used."
-    )
+def check_unknown_pooling(model: Any, origin: origins.Origin | None, cause: str) -> None:
+    """Refuses to guess the pooling of what may be a sentence-transformers model.
+
+    That library saves a bare transformer, so a checkpoint with an output layer is not one of its.
+    """
+    stated = next(iter(model.config.architectures or []), "")
+    has_output_layer = "For" in stated or "LMHead" in stated
+    # Some sentence encoders kept the stated class of the language model that they started from.
+    if stated.endswith(("ForMaskedLM", "ForCausalLM")) and origin is not None:
+        has_output_layer = not origins.is_saved_bare(origin.weights, model.base_model_prefix)
+    if not has_output_layer:
+        raise HubError(
+            f"{cause} It is unknown whether this is a sentence-transformers model with a "
+            'pooling of its own. To go on without the Hub, say which: pooling="mean", "cls" or "last".'
+        )
 
 
 def text_plan(

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from tokenizers.normalizers import Lowercase
 from torch import Tensor, nn
 
 from natpn_adapters.hugging_face import tags, windows
@@ -31,7 +32,7 @@ SPARE_TOKENS = 128
 CHARACTERS_PER_TOKEN = 6
 
 # A fast tokenizer keeps its truncation as state, and refuses concurrent changes to it.
-_tokenizing = threading.Lock()
+tokenizing = threading.Lock()
 
 
 def positions_of(model: Any) -> int:
@@ -184,7 +185,7 @@ class TextEncoder:
             yield row
 
     def prompt_tokens(self) -> int:
-        """With the special tokens before it, as sentence-transformers counts them."""
+        """Counts the prompt's tokens and the special ones before it, as sentence-transformers does."""
         if not self.prompt or self.tokenizer is None:
             return 0
         ids = self._call([self._plain(self.prompt)])["input_ids"][0]
@@ -219,9 +220,21 @@ class TextEncoder:
         return rows
 
     def _plain(self, text: str) -> str:
-        """Half an emoji, which JSON allows, would crash the tokenizer."""
+        """The text in lower case if the model asks, and without half emojis, which crash it."""
         text = str(text) if text.isascii() else text.encode(errors="replace").decode()
-        return text.lower() if self.lower_case else text
+        if not self.lower_case:
+            return text
+        # As in sentence-transformers: a tokenizer's own lowering, which spares special tokens.
+        parts = self._special_tokens.split(text)
+        parts[::2] = map(Lowercase().normalize_str, parts[::2])
+        return "".join(parts)
+
+    @cached_property
+    def _special_tokens(self) -> re.Pattern[str]:
+        """Matches, as a group, the tokens that the tokenizer finds before it normalizes a text."""
+        added = getattr(self.tokenizer, "added_tokens_decoder", {}).values()
+        spared = [re.escape(token.content) for token in added if not token.normalized]
+        return re.compile(f"({'|'.join(spared) or '(?!)'})")
 
     def _clipped(self, text: str) -> str:
         """Enough of a text to give the same tokens once they are truncated."""
@@ -258,7 +271,7 @@ class TextEncoder:
         return start, len(ids) - (len(after) if ids[len(ids) - len(after) :] == after else 0)
 
     def _call(self, *columns: Any, **options: Any) -> Any:
-        with _tokenizing:
+        with tokenizing:
             side = self.tokenizer.truncation_side
             if self.keeps_start:
                 self.tokenizer.truncation_side = "right"

@@ -131,19 +131,44 @@ def test_a_mirror_says_only_404_of_an_absent_file(hub, monkeypatch):
 
 
 @pytest.mark.parametrize("failing", ["offline", "no network", (429, "modules"), (503, "")])
-def test_a_cache_that_transformers_filled_will_do_with_a_warning(failing, hub, monkeypatch):
+def test_a_pooling_that_the_hub_cannot_tell_is_not_guessed(failing, hub, monkeypatch):
     backbone = transformers.AutoModel.from_pretrained("org/model")
     transformers.AutoTokenizer.from_pretrained("org/model")
-    truth = natpn.attach(hub.folder("org/model"), pooling="mean").embed(TEXTS)
     with monkeypatch.context() as outage:
         outage.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", failing == "offline")
         outage.setattr(hub, "failing", failing)
         for given in ("org/model", backbone):
-            with pytest.warns(UserWarning, match="Could not ask the Hub.*own pooling"):
-                torch.testing.assert_close(natpn.attach(given).embed(TEXTS), truth)
+            with pytest.raises(OSError, match=r'Could not ask the Hub.*pooling="mean"'):
+                natpn.attach(given)
+            with pytest.warns(UserWarning, match="Could not ask the Hub.*length limit"):
+                model = natpn.attach(given, pooling="cls")
+            torch.testing.assert_close(model.embed(TEXTS), hub.latents)
     natpn.attach("org/model")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     torch.testing.assert_close(natpn.attach("org/model").embed(TEXTS), hub.latents)
+
+
+def test_offline_a_language_model_needs_no_pooling_unless_it_was_saved_bare(hub, monkeypatch):
+    text_model("Bert", "ForMaskedLM").save_pretrained(plain := hub.folder("org/plain"))
+    tokenizer().save_pretrained(plain)
+    (hub.folder("org/model") / "config.json").write_bytes((plain / "config.json").read_bytes())
+    for name in ("org/plain", "org/model"):
+        transformers.AutoModel.from_pretrained(name)
+        transformers.AutoTokenizer.from_pretrained(name)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.warns(UserWarning, match="Could not ask the Hub.*own pooling"):
+        model = natpn.attach("org/plain")
+    torch.testing.assert_close(model.embed(TEXTS), natpn.attach(plain).embed(TEXTS))
+    with pytest.raises(OSError, match='pooling="mean"'):
+        natpn.attach("org/model")
+
+
+def test_a_private_model_that_the_caller_loaded_needs_its_token(hub):
+    hub.token = "made-up"
+    backbone = transformers.AutoModel.from_pretrained("org/model", token=hub.token)
+    with pytest.raises(OSError, match="pass token="):
+        natpn.attach(backbone, processor=tokenizer())
+    torch.testing.assert_close(natpn.attach(backbone, token=hub.token).embed(TEXTS), hub.latents)
 
 
 def test_offline_a_pooling_that_is_known_of_is_never_dropped(hub, monkeypatch):

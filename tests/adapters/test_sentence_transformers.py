@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from samples import QUIET, assert_same, sentences, text_model, tokenizer
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
@@ -143,3 +144,35 @@ def test_a_model_without_a_transformer(tmp_path):
     model = natpn.attach(tmp_path / "model").fit(*sentences(45), **QUIET)
     model.save_pretrained(tmp_path / "head")
     assert_same(natpn.load(tmp_path / "head").predict(TEXTS), model.predict(TEXTS))
+
+
+@pytest.mark.parametrize(
+    ("text", "settings"),
+    [
+        ("TEA [SEP] Tea", {"do_lower_case": True}),
+        ("ΦΩΣ", {"do_lower_case": True}),
+        (
+            "tea φως " * 9,
+            {"max_seq_length": 5, "processing_kwargs": {"text": {"truncation": False}}},
+        ),
+    ],
+)
+def test_casing_and_truncation_are_the_librarys(text, settings, tmp_path):
+    words = ["[PAD]", "[CLS]", "[SEP]", "[UNK]", "[MASK]", "tea", "φως", "φωσ"]
+    vocabulary = {word: index for index, word in enumerate(words)}
+    text_model().save_pretrained(base := tmp_path / "base")
+    transformers.BertTokenizer(vocab=vocabulary, do_lower_case=False).save_pretrained(base)
+    folder = saved(str(base), tmp_path / "model", modules.Pooling(32))
+    (folder / "sentence_bert_config.json").write_text(json.dumps(settings))
+    theirs = SentenceTransformer(str(folder), device="cpu")
+    for backbone in (folder, theirs):
+        found = natpn.attach(backbone).embed([text])
+        torch.testing.assert_close(found, theirs.encode([text], convert_to_tensor=True))
+
+
+def test_a_router_marks_the_texts_that_it_cuts(base):
+    routes = [[modules.Transformer(base, max_seq_length=n), modules.Pooling(32)] for n in (20, 12)]
+    router = SentenceTransformer(modules=[modules.Router.for_query_document(*routes)], device="cpu")
+    model = natpn.attach(router).fit(*sentences(45), **QUIET)
+    with pytest.warns(UserWarning, match="1 input was longer"):
+        assert model.predict(["tea " * 10, "tea " * 11]).truncated.tolist() == [False, True]
