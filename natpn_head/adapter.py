@@ -39,6 +39,10 @@ class Encoded:
     def size(self) -> int:
         return sum(tensor.numel() for tensor in self.tensors.values())
 
+    def positions_for(self, logits: Tensor | None) -> Tensor | None:
+        """The `positions` to read, given a kept classifier's (tokens, classes) logits for this row."""
+        return self.positions
+
 
 class Adapter(nn.Module, ABC):
     """Preprocesses inputs, runs a backbone and reads its latent. docs/code.md has an example.

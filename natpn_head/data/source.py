@@ -34,6 +34,7 @@ class Source:
     Of a data frame it takes the `columns` of these names, or else all but a label column.
     `place` gives the size of an input that is a picture and may have a mask; features have none.
     `known_unused` names the columns that need no warning, and grows with each warning.
+    `is_whole` knows a single input that looks like several, or like an input and its label.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class Source:
         columns: list[str] | None = None,
         place: Place | None = None,
         known_unused: set[str] | None = None,
+        is_whole: Callable[[Any], bool] | None = None,
     ) -> None:
         self.rows: Any = None
         self.labels: list[Any] | None = None
@@ -55,7 +57,7 @@ class Source:
         self._given = inputs
         self._naming: Naming | None = None
         self._observer: Callable[[int, Any], None] | None = None
-        self._place = place
+        self._place, self._is_whole = place, is_whole
         self._read_label: Callable[[Any], Any] = plain
         self._unused: list[str] = []
         self._known_unused = set() if known_unused is None else known_unused
@@ -68,7 +70,7 @@ class Source:
                 inputs = inputs[[key for x, key in named.items() if x in columns or key in keys]]
             read = named_columns(inputs)
             self._unused = [x for x, key in named.items() if x not in read and key not in keys]
-        self._adopt(inputs, is_one)
+        self._adopt([inputs] if is_whole and is_whole(inputs) else inputs, is_one)
         self.size: int | None = None if self.rows is None else len(self.rows)
 
     @property
@@ -100,6 +102,10 @@ class Source:
             self.rows, self.carries_labels = inputs, True
             if isinstance(inputs, list | tuple):
                 self.carries_labels = bool(inputs) and _could_carry_label(inputs[0])
+                # One clear label shows that the other numbers in its place are labels too.
+                pairs = (x for x in inputs if isinstance(x, tuple) and _could_carry_label(x))
+                if self._is_whole and not all(map(self._is_whole, pairs)):
+                    self._is_whole = None
                 if inputs and isinstance(inputs[0], Number):
                     self.rows = _array_rows(np.asarray(inputs), is_one)
         elif isinstance(inputs, Iterator):  # it can be read only once, and some verbs read twice
@@ -138,10 +144,15 @@ class Source:
         return iter(self._stream)
 
     def _pair(self, item: Any, index: int) -> tuple[Any, Any]:
-        item, label = _split(item) if self.carries_labels else (item, None)
+        item, label = self._split(item)
         if self._observer is not None:
             self._observer(index, item)
         return item, self._matched(label, index) if self.labels is None else self.labels[index]
+
+    def _split(self, item: Any) -> tuple[Any, Any]:
+        """An item's input, and the label that it carries or None."""
+        is_whole = self._is_whole and isinstance(item, tuple | list) and self._is_whole(item)
+        return _split(item) if self.carries_labels and not is_whole else (item, None)
 
     def _matched(self, label: Any, index: int) -> Any:
         """A label in the head's own terms, with a mask read from its file."""
@@ -232,7 +243,9 @@ class Source:
             return []
         columns = getattr(self.rows, "column_names", None) or ()
         column = next((name for name in columns if name.lower() in LABEL_NAMES), None)
-        return as_rows(list(self.rows[column]) if column else [_split(x)[1] for x in self._items()])
+        return as_rows(
+            list(self.rows[column]) if column else [self._split(x)[1] for x in self._items()]
+        )
 
     def _label_reader(self, labels: list[Any], known: Labels) -> Callable[[Any], Any]:
         """What turns the labels that are masks, in any form, into the form that the head takes."""
@@ -256,8 +269,7 @@ class Source:
         return partial(read_label, has_one_class=has_one_class, reads_paths=reads_paths)
 
     def _first_input(self) -> Any:
-        item = next(self._items())
-        return _split(item)[0] if self.carries_labels else item
+        return self._split(next(self._items()))[0]
 
     def has_known_labels(self, given: Any, known: Labels) -> bool:
         """Whether there are labels; raises, before the backbone runs, at any that is not known."""

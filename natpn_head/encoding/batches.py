@@ -84,7 +84,9 @@ class Pending:
         )
 
     def with_reading(self, reading: Reading) -> Batch:
-        positions = [row.positions for row in self.rows if row.positions is not None]
+        logits = [None] * len(self.rows) if reading.logits is None else reading.logits
+        found = (row.positions_for(own) for row, own in zip(self.rows, logits, strict=True))
+        positions = [each for each in found if each is not None]
         lengths = None
         if reading.mask is not None and positions:
             reading, lengths = _at_positions(reading, positions), [len(p) for p in positions]

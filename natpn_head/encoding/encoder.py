@@ -30,6 +30,14 @@ class ChoosesColumns(Protocol):
         """Some of these names, or None if it may read any."""
 
 
+@runtime_checkable
+class KnowsWholeInputs(Protocol):
+    """An adapter whose inputs may have parts, as (samples, rate) has."""
+
+    def is_one_object(self, value: Any) -> bool:
+        """Whether a value is one input, and neither a collection nor an input with its label."""
+
+
 @dataclass(frozen=True)
 class Encoder(ABC):
     """`device` and `dtype` are where the head belongs, and `module` holds the encoder's weights."""
@@ -127,7 +135,8 @@ class Backbone(Encoder):
         def place(item: Any) -> Placement | None:
             return adapter.placement_of(item, True) if adapter.pooling in (None, "none") else None
 
-        return Source(inputs, adapter.is_one_input, columns, place, self._known_unused())
+        is_whole = adapter.is_one_object if isinstance(adapter, KnowsWholeInputs) else None
+        return Source(inputs, adapter.is_one_input, columns, place, self._known_unused(), is_whole)
 
     def _known_unused(self) -> set[str]:
         """The columns already known to be unused. They stay on the adapter, which outlives a call."""

@@ -125,3 +125,41 @@ def test_an_mp3_without_a_xing_frame_is_read_whole(tag, model, loud_then_soft):
     )
     lengths = [frames.embed([x]).shape[1] for x in (loud_then_soft, whole, streamed)]
     assert lengths[0] == lengths[1] <= lengths[2] < 1.03 * lengths[0]
+
+
+def test_a_sound_and_its_rate_are_one_input_alone_or_in_any_collection(model):
+    stereo = np.stack([PCM, PCM])
+    truth = model.embed([signal.resample_poly(PCM / 2**15, 2, 1)])
+    decoded = SimpleNamespace(data=stereo, sample_rate=8000, pts_seconds=0)
+    rows = torch.utils.data.Subset([(torch.tensor(stereo), 8000)], [0])
+    for inputs in (
+        (PCM, 8000),
+        (8000, stereo.T),
+        (torch.tensor(stereo), 8000),
+        {"waveform": stereo, "sample_rate": 8000},
+        SimpleNamespace(get_all_samples=lambda: decoded),
+        [(PCM, 8000)],
+        [((PCM, 8000), "label")],
+        rows,
+        torch.utils.data.DataLoader(rows),
+    ):
+        torch.testing.assert_close(model.embed(inputs), truth, atol=1e-5, rtol=0)
+    mixed = model.embed([{"array": PCM, "sampling_rate": 8000}, (PCM, 8000)])
+    torch.testing.assert_close(mixed, truth.expand(2, -1), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("labels", [(0, 1), (1987, 2000), (5000, 3)])
+def test_a_label_beside_a_sound_is_not_a_rate(labels, model):
+    found = model.embed([(PCM, label) for label in labels])
+    torch.testing.assert_close(found, model.embed([PCM, PCM]))
+
+
+def test_rates_are_not_taken_for_labels(model):
+    with pytest.raises(ValueError, match="labels"):
+        model.fit([(PCM, 8000), (PCM, 16000)] * 6)
+
+
+def test_two_rows_alone_stay_two_sounds_with_a_warning(model):
+    with pytest.warns(UserWarning, match=r"two sounds.*pass \[array\]"):
+        found = model.embed(np.stack([PCM, PCM // 2]))
+    torch.testing.assert_close(found, model.embed([PCM, PCM // 2]))

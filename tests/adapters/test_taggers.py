@@ -91,3 +91,29 @@ def test_long_texts_and_prompts_keep_words_and_tags_in_line():
     assert model.predict([text, "(Oslo"]).value == [tags, ["B-LOC"]]
     with pytest.warns(UserWarning, match="truncated"):
         assert tagger("wordpiece", max_length=12)[0].predict(text).value == [tags[:8]]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_entity_after_a_prefix_keeps_its_tag(kind):
+    model, pipeline = tagger(kind)
+    text = "anti-Ada l'Oslo"
+    assert model.predict(text).value == [first_entity_tags(pipeline, text)]
+    assert model.predict(text).value == [["B-PER", "B-LOC"]]
+
+
+@pytest.mark.parametrize("kind", KINDS[:2])
+@pytest.mark.parametrize("parts", [["Rome", "/", "Oslo"], ["Rome", ",", "Ada"], [*"我在北京"]])
+def test_tags_that_one_word_cannot_carry_are_warned_of(kind, parts):
+    model, pipeline = tagger(kind)
+    with pytest.warns(UserWarning, match="list of the parts"):
+        assert model.predict("".join(parts)).value == [["B-LOC"]]
+    if kind == "wordpiece":
+        own = pipeline("".join(parts), ignore_labels=[])
+        assert model.predict([parts]).value == [[token["entity"] for token in own]]
+
+
+def test_a_tagger_without_entities_reads_a_word_at_its_letters():
+    model, _ = tagger("wordpiece", ["other", "first", "last", "town", "rest"])
+    assert model.predict("(Ada King),").value == [["first", "last"]]
+    with pytest.warns(UserWarning, match="list of the parts"):
+        assert model.predict("anti-Ada").value == [["other"]]
