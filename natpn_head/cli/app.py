@@ -15,14 +15,17 @@ app = typer.Typer(
 )
 
 DATA_HELP = (
-    "A CSV, TSV, Excel, JSONL or Parquet file, gzipped or not; - for standard input; or a folder "
+    "A CSV, TSV, workbook, JSONL or Parquet file, gzipped or not; - for standard input; or a folder "
     "with one sub-folder of images per class, or for anomalies just with images."
 )
 Head = Annotated[str, typer.Argument(metavar="HEAD", help="A folder that `natpn fit` wrote.")]
 Data = Annotated[Path, typer.Argument(metavar="DATA", help=DATA_HELP)]
 TextColumn = Annotated[
     str | None,
-    typer.Option(help='The column of texts, or of image paths. [default: "text", or "image"]'),
+    typer.Option(
+        help='The column of texts or of image paths, or a,b,c for features. [default: "text", '
+        '"image", or the columns that the head was fitted on]'
+    ),
 ]
 LabelColumn = Annotated[
     str | None,
@@ -39,9 +42,11 @@ Backbone = Annotated[
     str | None, typer.Option(metavar="MODEL", help="Where the head's backbone is, if it has moved.")
 ]
 Encoding = Annotated[str | None, typer.Option(help="The table's encoding, if it is misjudged.")]
-Decimal = Annotated[str | None, typer.Option(help='The decimal mark of targets: "." or ",".')]
+Decimal = Annotated[str | None, typer.Option(help='The decimal mark of numbers: "." or ",".')]
 BatchSize = Annotated[int, typer.Option(min=1, help="Inputs per pass of the backbone.")]
-Sheet = Annotated[Path, typer.Option(metavar="FILE", help="The .csv, .tsv or .jsonl to write.")]
+Sheet = Annotated[
+    Path, typer.Option(metavar="FILE", help="The .xlsx, .csv, .tsv or .jsonl to write.")
+]
 Device = Annotated[str, typer.Option(help='Where the model runs, such as "cuda".')]
 Backend = Annotated[
     str | None,
@@ -149,7 +154,7 @@ def predict(
     head: Head,
     data: Data,
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A .csv, .tsv or .jsonl file to write.")
+        Path | None, typer.Option(metavar="FILE", help="A .csv, .tsv, .jsonl or .xlsx to write.")
     ] = None,
     text_column: TextColumn = None,
     encoding: Encoding = None,
@@ -168,9 +173,10 @@ def predict(
     maps: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write each picture's anomaly map there.")
     ] = None,
+    decimal: Decimal = None,
 ) -> None:
     """Write one row per input; as JSON lines on standard output unless --out is given."""
-    layout = Layout(text_column, None, encoding, None, pair_column, None, id_column)
+    layout = Layout(text_column, None, encoding, decimal, pair_column, None, id_column)
     _commands().predict(
         head,
         data,
@@ -234,11 +240,12 @@ def review(
     pair_column: PairColumn = None,
     id_column: IdColumn = None,
     backbone: Backbone = None,
+    decimal: Decimal = None,
 ) -> None:
     """Write the rows of traffic that are worth labelling, for update to take back."""
     from natpn_head.cli.review import review
 
-    layout = Layout(text_column, None, encoding, None, pair_column, None, id_column)
+    layout = Layout(text_column, None, encoding, decimal, pair_column, None, id_column)
     review(head, data, layout, out, rows, batch_size, device, backend, backbone)
 
 
@@ -253,8 +260,9 @@ def audit(
     encoding: Encoding = None,
     pair_column: PairColumn = None,
     backbone: Backbone = None,
+    decimal: Decimal = None,
 ) -> None:
     """Write the training rows that look wrong, for update to take back."""
     from natpn_head.cli.review import audit
 
-    audit(head, data, Layout(text_column, None, encoding, None, pair_column), out, backbone)
+    audit(head, data, Layout(text_column, None, encoding, decimal, pair_column), out, backbone)

@@ -3,6 +3,7 @@
 import itertools
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from natpn_head.basics.notices import require, warn
 from natpn_head.cli import output
 from natpn_head.cli.data import ANOMALY, Data
 from natpn_head.cli.files import STANDARD_INPUT
+from natpn_head.cli.label_cells import label_columns
 from natpn_head.cli.layout import Layout
 from natpn_head.cli.maps import MapFolder
 from natpn_head.cli.sheets import Sheet
@@ -38,7 +40,7 @@ def fit(
     batch_size: int,
     device: str,
 ) -> None:
-    """`options` are those of `attach`."""
+    """Fits a head and saves it. `options` are passed to `attach`."""
     check_paths(path, out, is_folder=True)
     model = natpn.attach(name, **options).to(device)
     data = data_for(model, path, layout, "train")
@@ -65,15 +67,14 @@ def update(
     backbone: str | None,
 ) -> None:
     model = open_head(head, backbone, device, backend, in_place=True)
-    data = Sheet(path, layout, model)
+    data = data_for(model, path, layout, "train", Sheet)
     if data.is_review or data.is_audit:
         done = data.teach(model, batch_size)
         model.save_pretrained(head)
         say(f"Updated {head}: {done}.")
         return
-    inputs, labels = data.labelled(
-        model.task, model.classes or [], required=not model._adapter.keep_classifier
-    )
+    keeps_classifier = model._scorer().encoder.keeps_classifier
+    inputs, labels = data.labelled(model.task, model.classes or [], required=not keeps_classifier)
     model.update(inputs, labels, groups=data.groups(), ids=data.ids(), batch_size=batch_size)
     model.save_pretrained(head)
     say(f"Updated {head} with {_counted(model, inputs)}.")
@@ -141,10 +142,12 @@ def predict(
         total += 1
     if not total:
         warn(f"{data.name} holds no inputs.")
+    if data.features:  # beside a text or a picture, nobody takes other columns for inputs
+        data.warn_of_unused(own)
     renamed = {name: free_name(name, added, own) for name in own}
     rows, numbers = iter(data), itertools.count(1)
     with (
-        output.row_writer(out, [*renamed.values(), *added]) as write,
+        output.row_writer(out, [*renamed.values(), *added], for_excel=False) as write,
         tqdm(total=total, desc="Predicting", unit=" inputs", delay=1) as bar,
     ):
         while chunk := list(itertools.islice(rows, IMAGE_CHUNK if data.images else TEXT_CHUNK)):
@@ -234,17 +237,24 @@ def open_head(
     if in_place and not Path(head).is_dir():
         raise FileNotFoundError(f"There is no folder {head}. Give one that natpn fit wrote.")
     model = natpn.load(head, backbone, backend=backend)
-    if not isinstance(model, natpn.NatPNModel):
-        raise ValueError(f"{head} takes features or is an ensemble, so it is for use from Python.")
+    if not isinstance(model, natpn.NatPNModel | natpn.NatPNHead):
+        raise ValueError(f"{head} is an ensemble, so it is for use from Python.")
     return model.to(device)
 
 
-def data_for(model: Any, path: Path, layout: Layout, split: str | None = None) -> Data:
-    return Data(path, layout, model._adapter.takes_images(), split)
+def data_for(
+    model: Any, path: Path, layout: Layout, split: str | None = None, reader: type[Data] = Data
+) -> Any:
+    """Reads `path` as the kind of input that the model takes: texts, pictures or numbers."""
+    columns = None if model._head is None else model._head.columns
+    if columns or isinstance(model, natpn.NatPNHead):
+        named = label_columns(layout.text_column, []) if layout.text_column else columns
+        return reader(path, replace(layout, features=named or []), False, split)
+    return reader(path, layout, model._adapter.takes_images(), split)
 
 
 def check_paths(data: Path, out: Path | None, is_folder: bool = False) -> None:
-    """Before any slow work."""
+    """Raises, before any slow work, if the data is absent or `out` cannot be written."""
     if data != STANDARD_INPUT and not data.exists():
         raise FileNotFoundError(f"{data} does not exist.")
     if out is None:

@@ -1,72 +1,83 @@
 """A data file or folder as a model's inputs and labels."""
 
 import itertools
+import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from math import nan
 from pathlib import Path
 from typing import Any
 
 from natpn_head.basics.limits import MAX_FIELD
 from natpn_head.basics.notices import listed, warn
+from natpn_head.cli import label_cells
 from natpn_head.cli.folders import FOLDER_LABEL, IMAGE_COLUMN
-from natpn_head.cli.label_cells import label_columns, named_labels, parse_labels
-from natpn_head.cli.layout import Layout, Record, folded, is_blank
+from natpn_head.cli.layout import ErrorCell, Layout, Record, folded, is_blank
 from natpn_head.cli.records import Records
-from natpn_head.cli.workbooks import ErrorCell
+from natpn_head.cli.tables import ANY_COLUMNS
 from natpn_head.data.images import UnreadableImageError, open_image
 
 PAIR_COLUMN = "text_pair"
 ANOMALY = "anomaly"
 # What inspection data sets call the folder, or the label, of their good examples.
 GOOD = ("good", "ok", "normal")
+GAPS = ("", "none", "nan", "na", "n/a", "null")  # how tables spell a missing number
 
 
 class Data:
-    """`split` is the one to read of a folder that holds train/, validation/ and test/."""
+    """The rows of a file or a folder. Of a folder that holds splits, only `split` is read."""
 
     def __init__(self, path: Path, layout: Layout, images: bool, split: str | None = None) -> None:
         self._layout, self.images = layout, images
-        self._input = self.input_column = layout.input_column(images)
+        self._input = self.input_column = layout.text_column or ("image" if images else "text")
         self._label = layout.label_column or "label"
-        wanted = [self._input, self._label, *label_columns(self._label, [])]
-        self._records = Records(path, list(dict.fromkeys(wanted)), layout.encoding, split)
+        inputs = [self._input] if layout.features is None else layout.features or [ANY_COLUMNS]
+        labels = [self._label, *label_cells.label_columns(self._label, [])]
+        self._records = Records(path, [*inputs, *labels], layout.encoding, split)
         self.name = self._records.name
-        self._kept: list[Record] = []
         if self._records.is_folder:
             if not images:
                 raise ValueError(f"{path} is a folder, but this model does not take images.")
             self._input, self._label = IMAGE_COLUMN, FOLDER_LABEL
-        if images and layout.pair_column:
-            raise ValueError("--pair-column is for texts, but this model takes images.")
+        pair = [] if images or layout.features is not None else [layout.pair_column or PAIR_COLUMN]
+        if layout.pair_column and not pair:
+            raise ValueError("--pair-column is for texts, which this model does not take.")
+        others = [*labels, *pair, self._label, layout.id_column, layout.group_column]
+        self._other_columns = {folded(name) for name in others if name}
 
     def __iter__(self) -> Iterator[tuple[Record, Any]]:
         """Each record with its input."""
         return ((record, self._input_of(record)) for record in self._records)
 
     def inputs(self) -> list[Any]:
-        return self._read()[1]
+        return self._rows[1]
 
     def is_input(self, column: str) -> bool:
-        return folded(column) == folded(self._input)
+        return folded(column) in map(folded, self.features or [self._input])
+
+    def warn_of_unused(self, columns: Iterable[str]) -> None:
+        unused = [
+            x for x in columns if not self.is_input(x) and folded(x) not in self._other_columns
+        ]
+        if unused:
+            warn(f"The head does not use these columns of {self.name}: {listed(unused)}.")
 
     def ids(self) -> list[Any] | None:
-        """One for each of `inputs`, as typed; None without --id-column."""
-        if self._layout.id_column is None:
-            return None
-        return [self.id_of(record) for record in self._kept or self._read()[0]]
+        """The id of each of `inputs`, as typed; None without --id-column."""
+        return self._keys(self._layout.id_column, "--id-column")
 
     def id_of(self, record: Record) -> Any:
         column = self._layout.id_column
         return None if column is None else key_of(record, column, "--id-column")
 
     def groups(self) -> list[str] | None:
-        """One for each of `inputs`; None without --group-column."""
-        if (column := self._layout.group_column) is None:
-            return None
-        return [
-            str(key_of(record, column, "--group-column"))
-            for record in self._kept or self._read()[0]
-        ]
+        """The group of each of `inputs`; None without --group-column."""
+        keys = self._keys(self._layout.group_column, "--group-column")
+        return keys and list(map(str, keys))
+
+    def _keys(self, column: str | None, flag: str) -> list[Any] | None:
+        return [key_of(x, column, flag) for x in self._rows[0]] if column else None
 
     def labelled(self, task: str, known: list[Any], required: bool) -> tuple[list[Any], Any]:
         """All inputs, checked, and their labels, or None if there are none."""
@@ -78,7 +89,7 @@ class Data:
                     "only the good ones, such as their sub-folder."
                 )
             return good, None
-        records, inputs = self._read()
+        records, inputs = self._rows
         cells = [(record.place, self._label_of(record)) for record in records]
         is_filled = any(value is not None for _, value in cells)
         if not is_filled and not required and self._layout.label_column is None:
@@ -88,18 +99,18 @@ class Data:
                 f"{self.name} needs one sub-folder of images per class. If it holds only good "
                 f"examples, use --task {ANOMALY}."
             )
-        if not is_filled and not has_column(records[0], self._label):
-            error = _no_column(records[0], self._label, "--label-column")
-            raise ValueError(f"{error} If it holds only good examples, use --task {ANOMALY}.")
+        if not is_filled:
+            advice = f"--label-column. If it holds only good examples, use --task {ANOMALY}"
+            cell_of(records[0], self._label, advice)  # raises if there is no such column
         if not required and all(is_blank(value) for _, value in cells):
             return inputs, None
         if names := self._records.class_names(self._label):
-            return inputs, named_labels(cells, names, task, known, required)
-        return inputs, parse_labels(cells, task, known, self._layout.decimal)
+            return inputs, label_cells.named_labels(cells, names, task, known, required)
+        return inputs, label_cells.parse_labels(cells, task, known, self._layout.decimal)
 
     def good_and_other(self) -> tuple[list[Any], list[Any]]:
-        """All inputs are good ones, unless a label says so of only some."""
-        records, inputs = self._read()
+        """The inputs that are labelled good, and the rest. Without such a label, all are good."""
+        records, inputs = self._rows
         names = self._records.class_names(self._label)
         cells = [cell_of(record, self._label) for record in records]
         cells = [dict(enumerate(names)).get(x, x) for x in cells] if names else cells
@@ -120,13 +131,14 @@ class Data:
 
     def _label_of(self, record: Record) -> Any:
         """The label's cell, or a list of cells where --label-column names several."""
-        columns = label_columns(self._label, record.cells)
+        columns = label_cells.label_columns(self._label, record.cells)
         if len(columns) == 1:
             return cell_of(record, self._label)
-        cells = [_required_cell(record, column, "--label-column") for column in columns]
+        cells = [cell_of(record, column, "--label-column") for column in columns]
         return "" if all(map(is_blank, cells)) else cells
 
-    def _read(self) -> tuple[list[Record], list[Any]]:
+    @cached_property
+    def _rows(self) -> tuple[list[Record], list[Any]]:
         records, inputs, unreadable, blank = [], [], [], []
         for record, item in self:
             if len(record.cells) == 1 and all(map(is_blank, record.cells.values())):
@@ -136,9 +148,8 @@ class Data:
                 try:
                     open_image(item)
                 except UnreadableImageError as error:
-                    unreadable.append(
-                        str(error) if self._records.is_folder else f"{record.place}: {error}"
-                    )
+                    place = "" if self._records.is_folder else f"{record.place}: "
+                    unreadable.append(f"{place}{error}")
             elif is_blank(item):
                 raise ValueError(f"{record.place} has no text. Fill it in or remove that row.")
             records.append(record)
@@ -150,40 +161,64 @@ class Data:
             raise ValueError(f"{self.name} holds no {'images' if self.images else 'rows'}.")
         if blank:
             warn(f"{len(blank)} blank row(s) are left out, from {blank[0]} on.")
-        self._kept = records
+        self.warn_of_unused(dict.fromkeys(name for record in records for name in record.cells))
         return records, inputs
 
+    @cached_property
+    def features(self) -> list[str] | None:
+        """The input columns of a head on numbers. If it has no names, all that no flag claims."""
+        if self._layout.features != []:
+            return self._layout.features
+        first = next((record.cells for record in self._records), {})
+        names = [name for name in first if folded(name) not in self._other_columns]
+        if any(re.fullmatch(r"[-+\d.,e]*\d *", x) and x != str(n) for n, x in enumerate(names)):
+            raise ValueError(f"{self.name} starts with numbers. Add a row that names its columns.")
+        warn(f"The head has no names for its features, so it takes {listed(names)}, in that order.")
+        return names
+
+    def _feature_cells(self, record: Record) -> list[Any]:
+        own, names = record.cells, self.features or []
+        return [own[x] if x in own else cell_of(record, x, "--text-column") for x in names]
+
+    @cached_property
+    def _mark(self) -> str:
+        rows = ((record.place, self._feature_cells(record)) for record in self._records)
+        return self._layout.decimal or label_cells.decimal_mark(rows)
+
     def _input_of(self, record: Record) -> Any:
-        value = _required_cell(record, self._input, "--text-column")
+        if self.features is not None:
+            cells = [
+                nan if str(x).strip().lower() in GAPS else x for x in self._feature_cells(record)
+            ]
+            if nan in cells:
+                warn(f"{self.name} has rows that lack a number, and so cannot be judged.")
+            row = [
+                x if x is nan else label_cells.parse_number(record.place, x, self._mark)
+                for x in cells
+            ]
+            return row[0] if len(row) == 1 and isinstance(row[0], list) else row
+        value = cell_of(record, self._input, "--text-column")
         if self.images:
             is_relative = isinstance(value, str) and not self._records.is_folder
             return self._records.path.parent / value.strip() if is_relative else value
         column = self._layout.pair_column
-        pair = (
-            _required_cell(record, column, "--pair-column")
-            if column
-            else cell_of(record, PAIR_COLUMN)
-        )
+        pair = cell_of(record, column or PAIR_COLUMN, column and "--pair-column")
         text = _text(record, value)
         return text if is_blank(pair) else {"text": text, PAIR_COLUMN: _text(record, pair)}
 
 
 def _text(record: Record, value: Any) -> str:
     if isinstance(value, list | dict | bytes):
-        raise ValueError(
-            f"{record.place}: the text is a {type(value).__name__}; it must be a string."
-        )
+        raise ValueError(f"{record.place}: the text is a {type(value).__name__}, not a string.")
     text = "" if is_blank(value) else str(value).strip()
     if len(text) > MAX_FIELD:
-        raise ValueError(
-            f"{record.place}: the text has {len(text):,} characters; the limit is {MAX_FIELD:,}."
-        )
+        raise ValueError(f"{record.place}: the text is over the limit of {MAX_FIELD:,} characters.")
     # These differ with the system or the page that a text came from, and cannot be seen.
     return unicodedata.normalize("NFC", text).replace("\xa0", " ")
 
 
 def key_of(record: Record, column: str, flag: str) -> str | int:
-    value = _required_cell(record, column, flag)
+    value = cell_of(record, column, flag)
     if is_blank(value):
         raise ValueError(f"{record.place} has no {column}. Fill it in, or leave out {flag}.")
     return value if isinstance(value, int) else str(value).strip()
@@ -193,25 +228,20 @@ def has_column(record: Record, column: str) -> bool:
     return folded(column) in map(folded, record.cells)
 
 
-def _required_cell(record: Record, column: str, flag: str) -> Any:
-    if not has_column(record, column):
-        raise _no_column(record, column, flag)
-    return cell_of(record, column)
-
-
-def cell_of(record: Record, column: str) -> Any:
+def cell_of(record: Record, column: str, flag: str | None = None) -> Any:
+    """A record's cell. Without that column it is None, or an error if a `flag` can name another."""
     names = [name for name in record.cells if folded(name) == folded(column)]
+    if flag and not names:
+        only = listed(list(record.cells))
+        raise ValueError(
+            f"{record.place} has no column {column!r}, only {only}. Name it with {flag}."
+        )
     if len(names) > 1:
         raise ValueError(f"{record.place} has {len(names)} columns named {column!r}. Rename one.")
     value = record.cells[names[0]] if names else None
     if isinstance(value, ErrorCell):
         raise ValueError(
-            f"{record.place} has the error {value} as its {column}. Correct that cell."
+            f"{record.place} has the error {value} as its {column}. Correct that cell, or let a "
+            "spreadsheet compute and save it."
         )
     return value
-
-
-def _no_column(record: Record, column: str, flag: str) -> ValueError:
-    return ValueError(
-        f"{record.place} has no column {column!r}, only {listed(list(record.cells))}. Name it with {flag}."
-    )

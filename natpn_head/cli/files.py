@@ -16,7 +16,7 @@ from natpn_head.basics.notices import warn
 
 STANDARD_INPUT = Path("-")
 # A pipe has no name to tell its format by.
-ENDINGS = {b"PAR1": ".parquet", b"PK\3\4": ".xlsx", b"{": ".jsonl", b"[": ".jsonl"}
+MAGIC = {b"PAR1": ".parquet", b"PK\3": ".xlsx", b"\xd0\xcf": ".xls", b"{": ".json", b"[": ".json"}
 UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 # Each further Latin code page would claim some Western files with few accents.
 CODE_PAGES = (
@@ -32,8 +32,9 @@ class DataFile:
     def __init__(self, path: Path, encoding: str | None) -> None:
         self.name = "standard input" if path == STANDARD_INPUT else str(path)
         self._path, self._given_encoding = path, encoding
-        is_pipe = path == STANDARD_INPUT or not path.is_file()
-        if is_pipe:
+        if path != STANDARD_INPUT and not path.exists():
+            raise FileNotFoundError(f"{path} does not exist.")
+        if path == STANDARD_INPUT or not path.is_file():  # a pipe can be read only once
             self._scratch = tempfile.TemporaryDirectory()
             self._path = Path(self._scratch.name, "data")
             with self._path.open("wb") as copy:
@@ -45,7 +46,7 @@ class DataFile:
         if not self.ending:
             with self.bytes() as file:
                 start = file.read(1024).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")
-            self.ending = next((e for mark, e in ENDINGS.items() if start.startswith(mark)), ".csv")
+            self.ending = next((e for mark, e in MAGIC.items() if start.startswith(mark)), ".csv")
 
     def bytes(self) -> Any:
         return gzip.open(self._path) if self._is_gzipped else self._path.open("rb")
@@ -58,9 +59,7 @@ class DataFile:
         try:
             name = codecs.lookup(self._given_encoding or self._detected()).name
         except LookupError as error:
-            raise ValueError(
-                f"--encoding {self._given_encoding} is unknown; try utf-8 or cp1252."
-            ) from error
+            raise ValueError(f"--encoding has an {error}; try utf-8 or cp1252.") from error
         return "utf-8-sig" if name == "utf-8" else name
 
     def _detected(self) -> str:
@@ -68,21 +67,19 @@ class DataFile:
             sample = file.read(SAMPLE_BYTES)
         # Lines of plain ASCII fit every code page, and would drown the few that tell.
         telling = b"".join(x for x in sample.splitlines(True) if not x.isascii() or b"\0" in x)
+        telling = telling.replace(b"\xa3\xe1", b"\xa1\xe1")  # chardet's Big5 lacks Windows' €
         guess = chardet.detect(
             telling, max_bytes=SAMPLE_BYTES, include_encodings=UNICODE + CODE_PAGES
         )
-        found = guess["encoding"] or "utf-8"
+        found = "cp950" if guess["encoding"] == "Big5" else guess["encoding"] or "utf-8"
         if not found.lower().startswith("utf"):
             found = found if guess["confidence"] > LEAST_CONFIDENCE else CODE_PAGES[0]
             self._refuse_damaged_utf8(sample)
-            warn(
-                f"{self.name} is not UTF-8, and was read as {found}. If that is wrong, pass "
-                "--encoding."
-            )
+            warn(f"{self.name} is not UTF-8, and was read as {found}. If wrong, pass --encoding.")
         return found
 
     def _refuse_damaged_utf8(self, sample: Any) -> None:
-        """Read as a code page, every accent of such a file would be garbled."""
+        """Raises if a file is mostly UTF-8, since a code page would garble all of its accents."""
         text = sample.decode(errors="replace")
         if 0 < 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", "ignore")):
             line = text.count("\n", 0, text.find("\ufffd")) + 1

@@ -15,6 +15,8 @@ LITTER = ("thumbs.db", "desktop.ini", "__macosx")
 # Pictures that Pillow needs a plug-in for: named as unreadable, never skipped in silence.
 OTHER_PICTURES = (".heic", ".heif", ".jxl", ".avif")
 NOT_PICTURES = (".pdf", ".h5", ".hdf", ".mpg", ".mpeg", ".ps", ".eps")
+# Beside test/ or images/, these hold an inspection data set's answers, not its pictures.
+MASKS = ("ground_truth", "groundtruth", "ground truth", "gt", "masks")
 SPLITS = {
     "train": "train|training",
     "validation": "validation|valid|val|dev",
@@ -23,7 +25,7 @@ SPLITS = {
 
 
 def read_folder(root: Path, split: str | None) -> Iterator[Record]:
-    """In sorted order. Where `root` holds splits, only `split` is read; None reads them all."""
+    """Gives the pictures, sorted. If `root` holds splits, `split` is the one to read, or None for all."""
     splits = _splits(root)
     if not splits or split is None:
         return _pictures(root, depth=1 + bool(splits))
@@ -64,6 +66,10 @@ def _pictures(root: Path, depth: int) -> Iterator[Record]:
         subfolders[:] = sorted(
             n for n in subfolders if _is_shown(n) and Path(folder, n).resolve() not in visited
         )
+        if {"test", "images"} & {*map(str.lower, subfolders)}:
+            for name in [name for name in subfolders if name.lower() in MASKS]:
+                subfolders.remove(name)
+                warn(f"{Path(folder, name)} is taken to hold masks, and is left out.")
         for path in (Path(folder, name) for name in sorted(files) if _is_shown(name)):
             parts = path.relative_to(root).parts
             if path.suffix.lower() in endings:

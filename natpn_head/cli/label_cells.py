@@ -161,20 +161,15 @@ def _check_not_measurements(distinct: int, rows: int) -> None:
 
 def _numbers(cells: list[Cell], decimal: str | None) -> list[Any]:
     """A cell may be a list, as from several columns; all share one decimal mark."""
-    rows = [value if isinstance(value, list) else [value] for _, value in cells]
-    flat = [(place, x) for (place, _), row in zip(cells, rows, strict=True) for x in row]
-    numbers = iter(_single_numbers(flat, decimal))
-    return [
-        [next(numbers) for _ in value] if isinstance(value, list) else next(numbers)
-        for _, value in cells
-    ]
+    mark = decimal or decimal_mark(cells)
+    return [parse_number(place, value, mark) for place, value in cells]
 
 
 def _components(value: Any) -> Any:
     """The numbers of a vector's cell, in brackets or not, with any usual separator."""
     if not isinstance(value, str):
         return value
-    text = _typed_plainly(value).strip()
+    text = _typed_plainly(value)
     if text.startswith("["):
         with suppress(ValueError):  # as our own tables write it, whatever the decimal mark
             return json.loads(text)
@@ -192,47 +187,43 @@ def _decimal_mark_of_components(cells: list[Cell]) -> str:
     return "," if any(isinstance(x, str) and "," in x for x in parts) else "."
 
 
-def _single_numbers(cells: list[Cell], decimal: str | None) -> list[Any]:
-    for place, value in cells:
-        if is_blank(value):
-            raise ValueError(f"{place} lacks one of its target's numbers. Fill it in.")
-    texts = {
-        index: " ".join(_typed_plainly(value).split())
-        for index, (_, value) in enumerate(cells)
-        if isinstance(value, str)
-    }
-    mark = decimal or _decimal_mark(texts, cells)
-    numbers = [float(value) if isinstance(value, float) else value for _, value in cells]
-    for index, text in texts.items():
-        try:
-            if text.startswith("["):
-                numbers[index] = json.loads(text)
-            elif NUMBER[mark].fullmatch(text):
-                numbers[index] = float(re.sub(rf"[^\deE+{mark}-]", "", text).replace(",", "."))
-            else:
-                raise ValueError
-        except ValueError:
-            raise ValueError(
-                f"{cells[index][0]}: the target {text[:40]!r} is not a plain number with the decimal "
-                f"mark {mark!r}. Correct it, or pass --decimal."
-            ) from None
-    return numbers
+def parse_number(place: str, value: Any, mark: str) -> Any:
+    """The number in a cell, or the numbers in a list of cells. `mark` is the decimal mark."""
+    if isinstance(value, list):
+        return [parse_number(place, inner, mark) for inner in value]
+    if is_blank(value):
+        raise ValueError(f"{place} lacks one of its numbers. Fill it in.")
+    if not isinstance(value, str):
+        return float(value) if isinstance(value, float) else value
+    text = _typed_plainly(value)
+    with suppress(ValueError):
+        if text.startswith("["):
+            return json.loads(text)
+        if NUMBER[mark].fullmatch(text):
+            return float(re.sub(rf"[^\deE+{mark}-]", "", text).replace(",", "."))
+    raise ValueError(
+        f"{place}: {text[:40]!r} is not a plain number with the decimal mark {mark!r}. Correct it, "
+        "or pass --decimal."
+    )
 
 
 def _typed_plainly(number: str) -> str:
-    """Without typographic signs, or the full-width digits of an East Asian keyboard."""
-    return number.translate(PLAIN_SIGNS)
+    """Without odd spaces, typographic signs, or the full-width digits of an East Asian keyboard."""
+    return " ".join(number.translate(PLAIN_SIGNS).split())
 
 
-def _decimal_mark(texts: dict[int, str], cells: list[Cell]) -> str:
-    for text in texts.values():
-        marks = [mark for mark, pattern in NUMBER.items() if pattern.fullmatch(text)]
-        if len(marks) == 1:
-            return marks[0]
-    unclear = next((index for index, text in texts.items() if AMBIGUOUS.fullmatch(text)), None)
-    if unclear is not None:
+def decimal_mark(cells: Iterable[Cell]) -> str:
+    """The decimal mark of the first number that can be read in only one way."""
+    unclear = None
+    for place, value in cells:
+        parts = value if isinstance(value, list) else [value]
+        for text in (_typed_plainly(part) for part in parts if isinstance(part, str)):
+            if len(marks := [x for x, pattern in NUMBER.items() if pattern.fullmatch(text)]) == 1:
+                return marks[0]
+            unclear = unclear or (AMBIGUOUS.fullmatch(text) and f"{place}: {text!r}")
+    if unclear:
         raise ValueError(
-            f"{cells[unclear][0]}: {texts[unclear]!r} could have a decimal or a thousands mark, and "
-            "no other target tells. Pass --decimal . or --decimal ,"
+            f"{unclear} could have a decimal or a thousands mark, and no other number tells. Pass "
+            "--decimal . or --decimal ,"
         )
     return "."

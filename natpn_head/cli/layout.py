@@ -1,4 +1,4 @@
-"""What the flags say about a data file, and one row of it."""
+"""What the flags and the head say about a data file, and one row of it."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,13 +13,12 @@ class Layout:
     pair_column: str | None = None
     group_column: str | None = None
     id_column: str | None = None
+    # The input columns of a head on numbers; empty if it has no names for them.
+    features: list[str] | None = None
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
             raise ValueError(f'--decimal {self.decimal} is not valid; use "." or ",".')
-
-    def input_column(self, images: bool) -> str:
-        return self.text_column or ("image" if images else "text")
 
 
 @dataclass(frozen=True)
@@ -28,6 +27,10 @@ class Record:
 
     place: str
     cells: dict[str, Any]
+
+
+class ErrorCell(str):
+    """What a failed formula shows, such as #N/A. It is neither a text nor a label."""
 
 
 class Typed(float):

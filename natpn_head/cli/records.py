@@ -4,13 +4,12 @@ import gzip
 import json
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from natpn_head.basics.notices import require
 from natpn_head.cli.delimited import read_delimited
-from natpn_head.cli.files import STANDARD_INPUT, DataFile
+from natpn_head.cli.files import DataFile
 from natpn_head.cli.folders import read_folder
 from natpn_head.cli.layout import Record, Typed, folded
 from natpn_head.cli.workbooks import read_workbook
@@ -25,27 +24,22 @@ class Records:
         self, path: Path, wanted: list[str], encoding: str | None, split: str | None
     ) -> None:
         self.path, self._wanted, self._split = path, wanted, split
-        if path != STANDARD_INPUT and not path.exists():
-            raise FileNotFoundError(f"{path} does not exist.")
         self.is_folder, self.name = path.is_dir(), str(path)
         if self.is_folder:
             return
-        with _explaining_damage(self.name):
-            self._file = DataFile(path, encoding)
+        self._file = DataFile(path, encoding)
         self.name = self._file.name
         if self._file.ending not in READERS:
-            raise ValueError(
-                f"{path} is not a .csv, .tsv, .xlsx, .jsonl or .parquet file, or a folder. Save it "
-                "as one."
-            )
+            raise ValueError(f"{path} is not a folder, and ends in none of {', '.join(READERS)}.")
 
     def __iter__(self) -> Iterator[Record]:
         if self.is_folder:
             yield from read_folder(self.path, self._split)
             return
         try:
-            with _explaining_damage(self.name):
-                yield from READERS[self._file.ending](self._file, self._wanted)
+            yield from READERS[self._file.ending](self._file, self._wanted)
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise ValueError(f"{self.name} is cut or damaged ({error}). Copy it again.") from error
         except UnicodeError as error:
             raise ValueError(
                 f"{self.name} is not all {self._file.encoding.removesuffix('-sig')} text; name its "
@@ -66,32 +60,22 @@ class Records:
         return feature.get("names") if feature.get("_type") == "ClassLabel" else None
 
 
-@contextmanager
-def _explaining_damage(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise ValueError(f"{name} is cut or damaged ({error}). Copy it again.") from error
-
-
 def _json_lines(file: DataFile, _: list[str]) -> Iterator[Record]:
-    for place, cells in _json_values(file):
-        if not isinstance(cells, dict):
-            raise ValueError(f"{place} holds a {type(cells).__name__}. {JSON_FIX}")
-        yield Record(place, cells)
-
-
-def _json_values(file: DataFile) -> Iterator[tuple[str, Any]]:
-    """One per line, or the elements of one array, which cannot be streamed."""
+    """Reads an object from each line, or else one array of objects, which cannot be streamed."""
     with file.text() as text:
         lines = ((number, line.strip().strip("\ufeff\x1a")) for number, line in enumerate(text, 1))
         for index, (number, line) in enumerate(line for line in lines if line[1]):
             if index == 0 and line.startswith("["):
-                values = _parsed(line + text.read(), file.name)
-                yield from ((f"{file.name}, record {n}", x) for n, x in enumerate(values, 1))
+                values = enumerate(_parsed(line + text.read(), file.name), 1)
+                yield from (_record(f"{file.name}, record {n}", x) for n, x in values)
             else:
-                place = f"{file.name}, line {number}"
-                yield place, _parsed(line, place)
+                yield _record(place := f"{file.name}, line {number}", _parsed(line, place))
+
+
+def _record(place: str, cells: Any) -> Record:
+    if not isinstance(cells, dict):
+        raise ValueError(f"{place} holds a {type(cells).__name__}. {JSON_FIX}")
+    return Record(place, cells)
 
 
 def _parsed(text: str, place: str) -> Any:
@@ -116,6 +100,6 @@ def _parquet(file: DataFile, _: list[str]) -> Iterator[Record]:
 READERS = {
     **dict.fromkeys((".csv", ".tsv", ".txt", ".tab"), read_delimited),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), _json_lines),
-    **dict.fromkeys((".xlsx", ".xlsm"), read_workbook),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), read_workbook),
     ".parquet": _parquet,
 }

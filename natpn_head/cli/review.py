@@ -10,14 +10,12 @@ from natpn_head.cli import output
 from natpn_head.cli.commands import NEIGHBOURS, check_paths, data_for, free_name, open_head, say
 from natpn_head.cli.data import ANOMALY, Data
 from natpn_head.cli.layout import Layout, Record, folded, is_blank
+from natpn_head.cli.sheets import AUDITED, REVIEWED
 from natpn_head.data.images import UnreadableImageError, open_image
 from natpn_head.encoding.batches import Pass
 from natpn_head.review.selection import worth_a_look
 from natpn_head.verbs.audit import positions_of_rows
 from natpn_head.verbs.review import discover_in, explain_traffic, read_traffic, rows_to_compare
-
-REVIEWED = ["value", "decision", "group", "keywords", "reason", "neighbours"]
-AUDITED = ["problem", "score", "old_label", "suggestion"]
 
 
 def review(
@@ -76,15 +74,19 @@ def audit(head: str, path: Path | None, layout: Layout, out: Path, backbone: str
         if row.problem:
             values = (row.id, row.problem, round(row.score, 3), row.label, row.suggestion)
             table.append((own.get(row.id, {}), dict(zip(["id", *AUDITED], values, strict=True))))
-    _write(
-        out, ["id"], layout.input_column(model._adapter.takes_images()), table, [*AUDITED, "label"]
-    )
+    _write(out, ["id"], _input_column(model, layout), table, [*AUDITED, "label"])
     print(found)
     say(
         f"Wrote {len(table):,} rows to {out}. In its label column, type {_what_to_type(model)}, "
         f'"junk" or "drop", '
         f"or nothing; then run: natpn update {head} {out}"
     )
+
+
+def _input_column(model: Any, layout: Layout) -> str:
+    """The column by which `update` finds the header of a table that shows no inputs."""
+    images = hasattr(model, "_adapter") and model._adapter.takes_images()
+    return layout.text_column or (model._state().columns or ["image" if images else "text"])[0]
 
 
 def _what_to_type(model: Any) -> str:

@@ -11,11 +11,14 @@ from natpn_head.cli.layout import Record, folded, is_blank
 Row = tuple[str, list[Any]]  # (place, cells)
 
 HEADER_WITHIN = 50
+ANY_COLUMNS = "*"  # as the column wanted, it makes the first row of several cells the header
 
 
 def names_found(cells: Sequence[Any], wanted: list[str]) -> int:
     """How many of the `wanted` columns a row names; 0 unless it names the first."""
-    names = {folded(cell) for cell in cells if isinstance(cell, str)}
+    names = {folded(f"{cell:g}" if type(cell) is float else str(cell)) for cell in cells}
+    if wanted[0] == ANY_COLUMNS:
+        return _filled(cells) > 1
     return len(names & {*map(folded, wanted)}) if folded(wanted[0]) in names else 0
 
 
@@ -91,7 +94,4 @@ def _with_plain_breaks(cell: Any) -> Any:
 
 def _distinct(header: list[str]) -> list[str]:
     """A repeated name gains a space, so that it keeps its cells and still counts as a repeat."""
-    names: list[str] = []
-    for number, name in enumerate(header, 1):
-        names.append(name + " " * header[: number - 1].count(name) if name else f"column {number}")
-    return names
+    return [x + " " * header[:n].count(x) if x else f"column {n + 1}" for n, x in enumerate(header)]

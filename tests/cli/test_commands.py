@@ -149,7 +149,7 @@ def test_an_unreadable_image_stops_fit_and_is_marked_in_predict(tmp_path, capsys
         ("fit model train.csv", "--out"),
         ("fit head train.csv --out new", "not a timm or Hugging Face model"),
         ("predict model train.csv", "not a saved head"),
-        ("predict head train.csv --out new.xlsx", ".csv, .tsv or .jsonl"),
+        ("predict head train.csv --out new.xls", ".csv, .tsv or .jsonl"),
         ("predict head train.csv --out train.csv", "overwrite"),
         ("predict head model", "does not take images"),
         ("calibrate head train.csv --false-alarm 5", "between 0 and 1"),

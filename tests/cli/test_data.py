@@ -190,6 +190,7 @@ def test_one_bad_byte_does_not_garble_the_other_rows(good, tmp_path):
         ("Η κάρτα μου δεν λειτουργεί από χθες", "cp1253"),
         *(("昨日からカードが使えません", x) for x in ("cp932", "euc-jp")),
         ("我的卡从昨天开始就不能用了", "gbk"),
+        *((f"我的信用卡從昨天開始就不能用了，請問{x}", "cp950") for x in ("費用", "€5", "這裏")),
         ("어제부터 카드가 작동하지 않습니다", "cp949"),
         *(("plain", x) for x in ("utf-16-le", "utf-16-be", "utf-32")),
     ],
@@ -274,6 +275,22 @@ def test_a_folder_of_splits(tmp_path):
     assert labels(tmp_path, None) == ["cat", "train", "dog"]
     with pytest.raises(ValueError, match="Name the one to use"):
         labels(tmp_path, "validation")
+
+
+@pytest.mark.parametrize("masks", ["ground_truth/cut", "Masks"])
+def test_masks_beside_the_splits_are_not_inputs(masks, tmp_path):
+    for name in ("train/good", "test/good", "test/masks", masks):
+        (tmp_path / name).mkdir(parents=True)
+        pictures(1)[0][0].save(tmp_path / name / "0.png")
+    with pytest.warns(UserWarning, match="taken to hold masks"):
+        found = Data(tmp_path, Layout(), images=True).inputs()
+    assert [Path(path).parent.name for path in found] == ["good", "masks", "good"]
+
+
+def test_unused_columns_get_one_warning(tmp_path):
+    with pytest.warns(UserWarning, match="does not use") as warned:
+        read(tmp_path, "key,title,text,text_pair,label,user\n1,a,b,c,d,e\n", id_column="Key")
+    assert [str(x.message).rpartition(": ")[2] for x in warned] == ["'title', 'user'."]
 
 
 def test_invisible_differences_between_texts_are_dropped(tmp_path):

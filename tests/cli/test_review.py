@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import openpyxl
 import pandas as pd
 import pytest
 from samples import COLOURS, pictures, sentences, text_model, tokenizer, vision_model
@@ -10,6 +11,8 @@ from timm.models import save_for_hf
 
 import natpn_head as natpn
 from natpn_head.cli import main
+from natpn_head.cli.data import Data
+from natpn_head.cli.layout import Layout
 
 FORMULA = "=moon+star"
 
@@ -82,6 +85,27 @@ def test_audit_fill_in_and_update(fitted, head, tmp_path, has_data):
     assert run("update", head, out) == 0
     rows = rows_of(head)
     assert (rows["000"], rows["003"], len(rows)) == ("food", "food", 148)
+
+
+def test_a_table_to_fill_in_says_that_it_is_utf8_and_predictions_stay_plain(fitted, tmp_path):
+    for verb, start in [("review", b"\xef\xbb\xbfid,"), ("predict", b"id,")]:
+        assert run(verb, fitted / "head", fitted / "train.csv", "--out", tmp_path / "a.csv") == 0
+        assert (tmp_path / "a.csv").read_bytes().startswith(start)
+
+
+def test_a_workbook_goes_round_with_its_ids_and_texts(fitted, head, tmp_path):
+    out = tmp_path / "todo.xlsx"
+    assert run("audit", head, "--out", out) == 0
+    book = openpyxl.load_workbook(out)
+    book.active.cell(2, book.active.max_column, "food")
+    book.save(out)
+    assert run("update", head, out) == 0
+    assert rows_of(head)["000"] == "food"
+    texts = [FORMULA, "{=moon}", "#N/A", "007", "café\x0bmoon _x000A_", "<r>star</r>"]
+    pd.DataFrame({"text": texts}).to_csv(tmp_path / "odd.csv", index=False)
+    assert run("predict", head, tmp_path / "odd.csv", "--out", out) == 0
+    assert {cell.data_type for cell in openpyxl.load_workbook(out).active["A"]} == {"s"}
+    assert Data(out, Layout(), images=False).inputs() == texts
 
 
 def test_an_id_that_a_spreadsheet_changed_changes_nothing(head, tmp_path, capsys):
