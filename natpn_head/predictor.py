@@ -218,7 +218,8 @@ class Predictor(nn.Module, ABC):
 
         Args:
             name: The repository, such as "me/my-head". It is made if need be.
-            private: Whether a new repository is private. The files hold latents of training rows.
+            private: The files hold latents of training rows, so by default a new repository is
+                private and a public one is refused. False publishes them.
             token: One that may write, if you are not logged in.
 
         >>> def publish():
