@@ -283,7 +283,7 @@ class Preprocessor:
         """Whether a value is one sound with its rate. Warns of two rows that may be one sound."""
         if self.modality != "audio":
             return False
-        shape = value.shape if isinstance(value, np.ndarray | torch.Tensor) else ()
+        shape = list(value.shape) if isinstance(value, np.ndarray | torch.Tensor) else []
         if len(shape) == 2 and shape[0] == 2 < shape[1]:
             warn(
                 f"An array of shape {tuple(shape)} is read as two sounds. For one stereo sound, "

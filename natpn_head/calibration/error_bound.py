@@ -18,21 +18,26 @@ SEQUENCES = ((0.5, 0.8), (0.1, 0.2))
 
 @dataclass(frozen=True)
 class _Ranked:
-    """Rows by falling confidence. `clusters` are numbered from 0; None for independent rows."""
+    """Rows by falling confidence. Those with equal `clusters` belong together."""
 
     confidence: np.ndarray
     wrong: np.ndarray
-    clusters: np.ndarray | None
+    clusters: np.ndarray
 
     def design_effect(self, rows: int) -> float:
         """How many of the first `rows` rows are worth one independent row."""
-        if self.clusters is None or not rows:
-            return 1.0
-        wrong, clusters = self.wrong[:rows], self.clusters[:rows]
-        if wrong.min() == wrong.max():  # nothing shows how errors cluster, so assume the worst
-            return float(np.square(np.bincount(clusters)).sum() / rows)
-        gaps = wrong - wrong.mean()
-        return max(float(np.square(np.bincount(clusters, gaps)).sum() / np.square(gaps).sum()), 1.0)
+        return design_effect(self.wrong[:rows], self.clusters[:rows])
+
+
+def design_effect(values: np.ndarray, clusters: np.ndarray) -> float:
+    """The factor, 1 or more, by which rows' likeness within clusters widens their mean's variance."""
+    if not len(values):
+        return 1.0
+    clusters = np.unique(clusters, return_inverse=True)[1]
+    # Where all values are equal, nothing shows how they cluster, so assume the worst.
+    gaps = np.ones(len(values)) if np.ptp(values) == 0 else values - values.mean()
+    effect = np.square(np.bincount(clusters, gaps)).sum() / np.square(gaps).sum()
+    return max(round(float(effect), 6), 1.0)
 
 
 def confidence_floor(
@@ -40,8 +45,9 @@ def confidence_floor(
 ) -> float:
     """Rows with a confidence above the result err at most `max_error` of the time."""
     order = np.argsort(-confidence, kind="stable")
-    numbers = None if clusters is None else np.unique(clusters, return_inverse=True)[1][order]
-    ranked = _Ranked(confidence[order], wrong[order], numbers)
+    ranked = _Ranked(
+        confidence[order], wrong[order], order if clusters is None else clusters[order]
+    )
     accepted = _most_accepted(ranked, max_error)
     if accepted == 0:
         raise ValueError(_refusal(ranked, max_error))

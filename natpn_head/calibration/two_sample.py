@@ -124,7 +124,8 @@ def _cluster_sums(values: Tensor, clusters: Tensor) -> Tensor:
     """
     _, inverse, counts = clusters.unique(return_inverse=True, return_counts=True)
     sums = values.new_zeros(len(counts), values.shape[1]).index_add(0, inverse, values)
-    return (sums * (1 - 1 / counts[:, None]).sqrt().to(sums))[counts > 1]
+    shrunk: Tensor = sums * (1 - 1 / counts[:, None]).sqrt().to(sums)
+    return shrunk[counts > 1]
 
 
 def _with_fewer_copies(sample: Signals, largest_share: float) -> Signals:

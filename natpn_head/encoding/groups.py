@@ -40,7 +40,7 @@ def keys_of_group(group: Any) -> set[int]:
 def _standard(group: Any) -> Any:
     """An integer if the value spells one, and else its text; a list of those for several parts."""
     group = plain(group)
-    if isinstance(group, list) or getattr(group, "ndim", 0):
+    if isinstance(group, list) or getattr(group, "ndim", 0) > 0:
         return [_standard(part) for part in group]
     if isinstance(group, float) and group.is_integer():
         return int(group)

@@ -6,13 +6,14 @@ of that and of a component whose means are lower. The posterior is worked out on
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Generator, Tensor
 
 from natpn_head.basics.precision import float32_by_default, full_products
 from natpn_head.calibration.drift import Estimate
+from natpn_head.calibration.error_bound import design_effect
 from natpn_head.data.rows import at_most
 from natpn_head.fitting.sample import Sample
 from natpn_head.review.space import Space, nearest
@@ -29,6 +30,9 @@ CROWDING_SLACK = 0.1
 # and this part of the share itself.
 REFERENCE_ERROR, MODEL_ERROR = 0.7, 0.17
 DEVIATIONS_90 = 1.645
+# Two errors that no batch can show. Known classes in a new style pass for new ones, and new classes
+# that lie among the known ones are missed. `benchmarks/drift.py --only margins` fits both.
+STYLE_MARGIN, MISSED_MARGIN = 0.13, 0.3
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,16 @@ class Novelty:
     share: float
     deviation: float
     chances: Tensor
+    # How many deviations a new class is expected to lie from the familiar inputs.
+    separation: float
+
+    def margins(
+        self, style: float = STYLE_MARGIN, missed: float = MISSED_MARGIN
+    ) -> tuple[float, float]:
+        """How far the share's 90% interval reaches below it, and above it."""
+        noise = DEVIATIONS_90 * self.deviation
+        unseen = missed * math.sqrt(self.share) / self.separation**2
+        return math.hypot(noise, style * (1 - self.share)), math.hypot(noise, unseen)
 
 
 @float32_by_default()
@@ -73,7 +87,23 @@ def novelty_of(traffic: Traffic, sample: Sample | None, recentres: bool = False)
     variance = float(posterior.sum(1) @ (shares - share).square())
     variance += REFERENCE_ERROR**2 / max(reference, 1) + (MODEL_ERROR * share * (1 - share)) ** 2
     odds = share * (posterior.sum(0) @ ratios)
-    return Novelty(share, math.sqrt(variance), odds / (odds + max(1 - share, 1e-9)))
+    chances = odds / (odds + max(1 - share, 1e-9))
+    return Novelty(share, math.sqrt(variance), chances, -_typical_mean(traffic))
+
+
+def novelty_of_batch(traffic: Traffic, sample: Sample | None) -> Novelty:
+    """`novelty_of` for traffic as it comes, in which copies and a group's rows are no further proof."""
+    first, places = traffic.distinct()
+    distinct = traffic.take(first)
+    novelty = novelty_of(distinct, sample, recentres=True)
+    chances, variance = novelty.chances, novelty.deviation**2
+    if (groups := distinct.prediction._scores.groups) is not None:
+        variance *= design_effect(distinct.prediction.familiarity.numpy(), groups.numpy())
+    # A popular input weighs more in the share, and so does the chance that it was misjudged.
+    excess = places.bincount() / len(places) - 1 / len(first)
+    share = min(max(novelty.share + float(excess @ chances), 0.0), 1.0)
+    variance += float(excess.square() @ (chances * (1 - chances)))
+    return replace(novelty, share=share, deviation=math.sqrt(variance), chances=chances[places])
 
 
 @float32_by_default()
@@ -81,18 +111,21 @@ def novelty_of(traffic: Traffic, sample: Sample | None, recentres: bool = False)
 def estimates(traffic: Traffic, sample: Sample | None) -> tuple[Estimate | None, Estimate | None]:
     """The unfamiliar share; and the accuracy, where labelled rows show what confidence is worth."""
     calibration, confidence = traffic.prediction._calibration, traffic.prediction.confidence
-    novelty = novelty_of(traffic, sample, recentres=True)
-    share = _estimate(novelty.share, novelty.deviation)
+    novelty = novelty_of_batch(traffic, sample)
+    below, above = novelty.margins()
+    share = _estimate(novelty.share, below, above)
     if confidence is None or calibration.outcomes is None:
         return share, None
     claimed, actual = calibration.outcomes.mean(0).tolist()
     weights = (1 - novelty.chances).clamp(min=1e-9)
     # Among the familiar inputs: as at calibration, but for a change in how sure the head is.
     right = min(max(actual + float(weights @ confidence.float() / weights.sum()) - claimed, 0), 1)
-    rows = (len(calibration.outcomes), len(traffic))
-    noise = sum((right * (1 - right) + 1 / count) / count for count in rows)
-    deviation = math.sqrt((right * novelty.deviation) ** 2 + (1 - novelty.share) ** 2 * noise)
-    return share, _estimate((1 - novelty.share) * right, deviation)
+    copies = traffic.distinct()[1].bincount().double()
+    rows = (len(calibration.outcomes), float(copies.sum() ** 2 / copies.square().sum()))
+    variance = sum((right * (1 - right) + 1 / count) / count for count in rows)
+    noise = DEVIATIONS_90 * (1 - novelty.share) * math.sqrt(variance)
+    margins = (math.hypot(right * margin, noise) for margin in (above, below))
+    return share, _estimate((1 - novelty.share) * right, *margins)
 
 
 def _recentred(crowding: Tensor, evidence: Tensor) -> Tensor:
@@ -111,9 +144,8 @@ def _typical_mean(traffic: Traffic) -> float:
     return -float((1.2 * torch.special.ndtri(outcomes[:, 1].mean())).clamp(0.8, 1.8))
 
 
-def _estimate(value: float, deviation: float) -> Estimate:
-    value, margin = min(max(value, 0.0), 1.0), DEVIATIONS_90 * deviation
-    return Estimate(value, max(value - margin, 0.0), min(value + margin, 1.0))
+def _estimate(value: float, below: float, above: float) -> Estimate:
+    return Estimate(value, max(value - below, 0.0), min(value + above, 1.0))
 
 
 def _ratios(scores: Tensor, means: Tensor, deviation: float) -> Tensor:
