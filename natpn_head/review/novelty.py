@@ -32,7 +32,7 @@ REFERENCE_ERROR, MODEL_ERROR = 0.7, 0.17
 DEVIATIONS_90 = 1.645
 # Two errors that no batch can show. Known classes in a new style pass for new ones, and new classes
 # that lie among the known ones are missed. `benchmarks/drift.py --only margins` fits both.
-STYLE_MARGIN, MISSED_MARGIN = 0.13, 0.3
+STYLE_MARGIN, MISSED_MARGIN = 0.14, 0.22
 
 
 @dataclass(frozen=True)
