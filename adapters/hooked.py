@@ -10,6 +10,7 @@ import threading
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ from natpn_head.adapter import Adapter, Encoded
 from natpn_head.basics.notices import warn
 from natpn_head.data.placements import Placement
 from natpn_head.data.rows import Reading
+from natpn_head.layouts import TASK_LAYOUTS, WHOLE
 
 Route = dict[str, Any]
 AsInput = Callable[[Image.Image], Any]
@@ -45,7 +47,7 @@ def unwrapped(backbone: nn.Module) -> Any:
 
 
 def comes_from(backbone: nn.Module, package: str) -> bool:
-    """Without importing the package."""
+    """Whether the backbone's class, or one of its bases, is from this package, which is not imported."""
     return any(
         kind.__module__.partition(".")[0] == package for kind in type(unwrapped(backbone)).__mro__
     )
@@ -66,6 +68,7 @@ class HookedAdapter(Adapter):
             raise ValueError(
                 "Prompt-learning PEFT models add tokens that we cannot follow; use LoRA."
             )
+        self.reads_patches = TASK_LAYOUTS.get(self.task, WHOLE).reads_patches
         self._taps, self._placer = Taps(), Placer()
         if self.layer is not None:
             self.layer = self._name_in_core(self.layer)
@@ -92,7 +95,7 @@ class HookedAdapter(Adapter):
 
     def reads_whole(self, per_position: bool) -> bool:
         """Whether pictures keep the borders that a centre crop would take."""
-        return per_position or self.task == "anomaly"
+        return per_position or self.reads_patches
 
     def columns_read(self, names: list[str]) -> list[str] | None:
         """Which columns of a frame of texts or pictures are read. None if any may be."""
@@ -127,6 +130,7 @@ class HookedAdapter(Adapter):
         return self._placer.placement(size, preprocess)
 
     def prepare(self, example: Encoded, per_position: bool) -> None:
+        """Probes the backbone once for a route to the latent, and records it in the plan."""
         mode = mode_of(per_position)
         with _probing, torch.no_grad():
             if mode in self.plan:
@@ -145,7 +149,7 @@ class HookedAdapter(Adapter):
             }
             if not per_position:
                 route["layers"] = choose_layers(trace, self.blocks(), route["layer"], length)
-            if self.task == "anomaly" and self.takes_images() and main.ndim == 4:
+            if self.reads_patches and self.takes_images() and main.ndim == 4:
                 route["patches"] = choose_patches(trace, self.core, self.blocks(), main.shape[2:])
             if self.pooling not in (None, "none"):
                 route["pooling"] = [self.pooling]
@@ -160,7 +164,7 @@ class HookedAdapter(Adapter):
                 raise
 
     def finish_route(self, route: Route, example: Encoded, per_position: bool) -> None:
-        """Probes what needs a working route."""
+        """Adds what can be probed only once a route works, such as the faster memory layout."""
         batch = self.place(self.collate([example] * PROBE_ROWS))
         if "patches" in route:
             self._check_patches(route, batch)
@@ -175,6 +179,7 @@ class HookedAdapter(Adapter):
                 route["channels_last"] = False
 
     def _check_patches(self, route: Route, batch: Mapping[str, Tensor]) -> None:
+        """Drops a route's patches, with a warning, unless they are laid out as the picture is."""
         images = self.main_input(batch)
 
         def patches_of(others: Tensor) -> Any:
@@ -189,6 +194,7 @@ class HookedAdapter(Adapter):
             )
 
     def named_layer(self, trace: Trace) -> Route:
+        """The route to the output of the layer that the user named."""
         call = trace.last_call_of(str(self.layer))
         return {
             "layer": call.name,
@@ -250,14 +256,12 @@ class HookedAdapter(Adapter):
         if outputs := [heard[role][1] for role in _patch_roles(route)]:
             patches = joined_patches(outputs, route["patches"], self.main_input(batch).shape[2:])
             patches = patches.to(latent.device)
+        reading = Reading(latent=latent, logits=logits, layers=layers, patches=patches)
         if not early:
-            return Reading(latent=latent, logits=logits, layers=layers, patches=patches)
+            return reading
         activations = heard["early"][1]
-        return Reading(
-            latent=latent,
-            logits=logits,
-            layers=layers,
-            patches=patches,
+        return replace(
+            reading,
             detail_statistics=shift_statistics.of_detail(self.main_input(batch)),
             input_statistics=shift_statistics.of_input(self.main_input(batch), given_mask),
             early_statistics=shift_statistics.of_early_layer(
@@ -268,7 +272,7 @@ class HookedAdapter(Adapter):
     def arrange(
         self, batch: Mapping[str, Any], route: Route, features: Any, logits: Any, tapped_output: Any
     ) -> tuple[Tensor, Tensor | None]:
-        """Features and logits with their channels last."""
+        """Picks out the features and logits of a run, with their channels last."""
         if route.get("logits_from_layer"):
             logits = tapped_output
         if logits is not None and logits.ndim == 4 and route.get("logit_channels_first", True):
@@ -278,6 +282,7 @@ class HookedAdapter(Adapter):
     def _per_position(
         self, features: Tensor, logits: Tensor | None, mask: Tensor | None
     ) -> Reading:
+        """The reading of every position. Logits on another grid are resized to that of the features."""
         if features.ndim not in (3, 4) or (logits is not None and logits.ndim != features.ndim):
             raise ValueError(
                 "These labels come per token or pixel, but the backbone's latent or kept classifier "
@@ -299,6 +304,7 @@ class HookedAdapter(Adapter):
         self._taps.remove()
 
     def _name_in_core(self, layer: Any) -> str:
+        """The name of the user's `layer`, a module or a name, within the unwrapped model."""
         names = {module: name for name, module in self.core.named_modules() if name}
         for root in (self.core, self.backbone):
             module = (
@@ -311,7 +317,11 @@ class HookedAdapter(Adapter):
 
 
 def repeated_blocks(root: nn.Module) -> list[nn.Module]:
-    """The most numerous kind of list element among those that hold most of the weights."""
+    """A backbone's repeated blocks, in order.
+
+    They are the most numerous class of list element among the classes that hold most of the
+    weights.
+    """
     kinds: dict[type, list[nn.Module]] = defaultdict(list)
     for container in root.modules():
         if isinstance(container, nn.ModuleList | nn.Sequential):

@@ -18,7 +18,7 @@ FIRST_DEPTH = 1 / 3
 def choose_layers(
     trace: Trace, blocks: Sequence[nn.Module], latent_layer: str | None, length: int | None
 ) -> list[dict[str, Any]]:
-    """Places for the route, shallow to deep. `length` is the number of tokens, if there are any."""
+    """Chooses the earlier layers to read, shallow to deep. `length` is the number of tokens, if any."""
     wanted = set(blocks)
     fired = [c for c in trace.calls if c.module in wanted and trace.counts[c.name] == 1]
     earlier = fired[:-1]
@@ -34,7 +34,7 @@ def choose_layers(
 
 
 def spread(places: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The first, the last, and evenly between them."""
+    """Chooses the first, the last, and others evenly between them."""
     if len(places) <= MOST_LAYERS:
         return places
     step = (len(places) - 1) / (MOST_LAYERS - 1)
@@ -57,17 +57,15 @@ def _place(trace: Trace, call: Call, length: int | None) -> dict[str, Any] | Non
 def stack_layers(
     pooled: Sequence[Tensor | None], places: Sequence[Mapping[str, Any]], latent: Tensor
 ) -> Tensor:
-    """(B, L, W), with zeros after a narrow layer, and for a block that was skipped.
+    """Stacks pooled layers as (B, L, W), with zeros after a narrow one and for one that was skipped.
 
     It is on the latent's device, as the blocks may be spread over several.
     """
     widest = max(place["width"] for place in places)
-    return torch.stack(
-        [
-            latent.new_zeros(latent.shape[0], widest)
-            if values is None
-            else functional.pad(values.to(latent.device), (0, widest - place["width"]))
-            for values, place in zip(pooled, places, strict=True)
-        ],
-        1,
-    )
+    padded = [
+        latent.new_zeros(latent.shape[0], widest)
+        if values is None
+        else functional.pad(values.to(latent.device), (0, widest - place["width"]))
+        for values, place in zip(pooled, places, strict=True)
+    ]
+    return torch.stack(padded, 1)

@@ -85,7 +85,7 @@ class ModuleAdapter(HookedAdapter):
         is_raw = picture is not None or bands is not None
         is_ready = not is_raw and isinstance(item, Tensor | Mapping) and self.takes_images()
         if self.processor is not None and not is_ready:
-            own = without_centre_crop(self.processor) if self.task == "anomaly" else self.processor
+            own = without_centre_crop(self.processor) if self.reads_patches else self.processor
             item = item if bands is None else in_form_of(item, bands, bands)
             item = own(item if picture is None else picture)
         elif bands is not None:
@@ -105,7 +105,7 @@ class ModuleAdapter(HookedAdapter):
         return tensor if any(isinstance(m, tables) for m in self.core.modules()) else tensor.float()
 
     def image_settings(self) -> dict[str, Any]:
-        """As timm's `create_transform` takes them."""
+        """The size, mean and deviation of pictures, as timm's `create_transform` takes them."""
         if not comes_from(self.backbone, "torchvision"):
             raise ValueError(
                 "This module's preprocessing is unknown. Pass float tensors, or attach with "
@@ -196,7 +196,7 @@ class ModuleAdapter(HookedAdapter):
         return None
 
     def _could_classify(self, call: Call) -> bool:
-        """A linear layer, a 1 × 1 convolution, or the `Identity` that replaced a classifier."""
+        """Whether a call is of a linear layer, a 1 × 1 convolution, or an `Identity` in their place."""
         if isinstance(call.module, CONVOLUTIONS):
             return set(call.module.kernel_size) == {1}
         is_removed = isinstance(call.module, nn.Identity) and call.output.ndim == 2

@@ -5,7 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from natpn_head.data.rows import mean_over_positions
+
+def mean_over_positions(values: Tensor, mask: Tensor | None) -> Tensor:
+    """The (B, D) mean of (B, *grid, D) values, over the positions where the mask is true."""
+    values = values.flatten(1, -2)
+    if mask is None:
+        return values.mean(1)
+    real = mask.flatten(1).unsqueeze(-1)
+    return torch.where(real, values, 0.0).sum(1) / real.sum(1).clamp_min(1)
 
 
 def _ranks(features: Tensor, mask: Tensor | None) -> Tensor:
@@ -53,7 +60,7 @@ POOLINGS: dict[str, Callable[[Tensor, Tensor | None], Tensor]] = {
 
 
 def pool(features: Tensor, mask: Tensor | None, poolings: list[str]) -> Tensor:
-    """Several poolings are joined end to end."""
+    """Pools features over their positions. Several poolings are joined end to end."""
     if features.ndim == 2:
         return features
     features = features.flatten(1, -2).to(torch.promote_types(features.dtype, torch.float32))

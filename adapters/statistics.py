@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from natpn_head.data.rows import mean_over_positions
+from natpn_adapters.pooling import mean_over_positions
 
 EARLY_CHANNELS = 64
 # Odd, so that a pattern of period two, as JPEG and upsampling leave, is not sampled in one phase.
@@ -57,7 +57,10 @@ def _is_image(values: Tensor) -> bool:
 
 
 def _of_image(images: Tensor) -> Tensor:
-    """Colour: means, deviations and correlations. Sharpness: differences between neighbours."""
+    """A picture's statistics.
+
+    Colour: means, deviations and correlations. Sharpness: differences between neighbours.
+    """
     pixels = images[:, :, ::IMAGE_STRIDE, :-1:IMAGE_STRIDE].float().flatten(2)
     steps = images[:, :, ::IMAGE_STRIDE, 1::IMAGE_STRIDE].float().flatten(2) - pixels
     mean = pixels.mean(2)
@@ -72,7 +75,7 @@ def _of_image(images: Tensor) -> Tensor:
 
 
 def _of_tokens(ids: Tensor, mask: Tensor | None) -> Tensor:
-    """Length, and rarity: vocabularies are roughly in order of frequency."""
+    """A text's length and the rarity of its tokens, as vocabularies are roughly in order of frequency."""
     ranks = (ids.flatten(1).float().abs() + 1).log()[..., None]
     real = torch.ones_like(ranks[..., 0], dtype=torch.bool) if mask is None else mask
     mean = mean_over_positions(ranks, real)

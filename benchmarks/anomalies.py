@@ -35,7 +35,7 @@ from natpn_head.data.rows import Reading
 from natpn_head.density import patch_memory
 from natpn_head.encoding.batches import Pass
 from natpn_head.evidence import patches
-from natpn_head.fitting import banks, good_examples
+from natpn_head.fitting.recipes import good_examples
 
 NAMES = {RESNET: "ResNet-18", DINOV2: "DINOv2-small", "mpnet": "MPNet"}
 # PatchCore's fit grows with the fourth power of the side, and takes a quarter of an hour at 224.
@@ -56,7 +56,7 @@ CHOICES = {
     "Patches alone": (good_examples, "ONSETS", (1e3, 1e3)),
     "Pictures always taken to be alike": (good_examples, "VARIETIES", (2, 3)),
     "Pictures always taken to be varied": (good_examples, "VARIETIES", (-2, -1)),
-    "Earlier layers count as the last does": (banks, "LATENT_SHARE_OF_ANOMALIES", 0.25),
+    "Earlier layers count as the last does": (good_examples, "LATENT_SHARE", 0.25),
 }
 
 
@@ -75,7 +75,9 @@ def read(name: str, size: int, table: pd.DataFrame) -> Reading:
     """All that the head reads of some pictures, so that many fits can share one pass."""
     model = attached(name, size)
     encoder, run = model._encoder(), Pass(32, False, statistics=True)
-    parts = [x.reading for x in encoder.batches(encoder.source(inputs_of(table), None), run)]
+    parts = [
+        x.items.reading() for x in encoder.batches(encoder.source(inputs_of(table), None), run)
+    ]
     model.detach()
     return Reading.join(parts)
 

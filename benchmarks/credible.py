@@ -1,6 +1,6 @@
 """Do credible intervals hold what a head on five times as many other rows says?
 
-`factor` fits DOUBT_FACTORS on training splits. `intervals` measures on test splits.
+`factor` fits ERROR_FACTORS on training splits. `intervals` measures on test splits.
 """
 
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from replay import fitted, predicted
 from tables import arguments, markdown, publish
 
 import natpn_head as natpn
-from natpn_head.fitting.doubt import DOUBT_FACTORS
+from natpn_head.fitting.estimating.standard_error import ERROR_FACTORS
 
 SIZES, QUERIES, LEVEL = (10, 50, 200), 600, 0.9
 # (backbone, corpus, classes to merge its labels into, if it has too few rows of each)
@@ -109,18 +109,18 @@ def factor(data: Path) -> str:
         "numbers": [pair for task in NUMBERS for pair in number_pairs(data, task)],
     }
     rows = [
-        [kind, len(own), *_best_factor(own, DOUBT_FACTORS[kind])] for kind, own in found.items()
+        [kind, len(own), *_best_factor(own, ERROR_FACTORS[kind])] for kind, own in found.items()
     ]
     return markdown(["Target", "Fits on training splits", "Factor", "They then cover"], rows)
 
 
 def _best_factor(found: list[tuple[natpn.Prediction, torch.Tensor]], present: float) -> list[str]:
     """The factor at which the mean coverage is the level, and the range of coverages there."""
-    doubts = [p._calibration.doubt / present for p, _ in found]
+    standard_errors = [p._calibration.standard_error / present for p, _ in found]
 
     def coverages(candidate: float) -> list[float]:
-        for (p, _), doubt in zip(found, doubts, strict=True):
-            p._calibration.doubt = candidate * doubt
+        for (p, _), standard_error in zip(found, standard_errors, strict=True):
+            p._calibration.standard_error = candidate * standard_error
         return [held(*pair) for pair in found]
 
     best = min(np.arange(0.2, 3, 0.05), key=lambda c: abs(np.mean(coverages(c)) - LEVEL))

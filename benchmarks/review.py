@@ -75,7 +75,7 @@ def discover(task: Task) -> Rows:
         truth[: len(rows)] = np.where(is_new[rows], task.test_y[rows], -1)
         found = head.discover(x, progress=False)
         groups = np.array(found.groups)
-        scores.setdefault(("ours", False), []).append(_matched(truth, groups))
+        scores.setdefault(("ours", False), []).append(matched(truth, groups))
         counts.append((len(found), len(set(truth)) - 1))
         junk.extend(groups[len(rows) :] >= 0)
         flagged = head.predict(x).decision == "unfamiliar"
@@ -85,7 +85,7 @@ def discover(task: Task) -> Rows:
             for name, assigned in _peer_groups(points):
                 groups = np.full(len(x), -1)
                 groups[flagged] = assigned
-                scores.setdefault((name, is_whitened), []).append(_matched(truth, groups))
+                scores.setdefault((name, is_whitened), []).append(matched(truth, groups))
     best = [
         max(np.mean(values) for (name, _), values in scores.items() if name.startswith(method))
         for method in ("ours", "HDBSCAN", "k-means")
@@ -108,7 +108,7 @@ def _peer_groups(points: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
     yield "k-means", max(tried, key=lambda groups: silhouette_score(points, groups))
 
 
-def _matched(truth: np.ndarray, groups: np.ndarray) -> float:
+def matched(truth: np.ndarray, groups: np.ndarray) -> float:
     """F1 of the rows that are in their own class's group, once groups and classes are paired."""
     table = np.zeros((truth.max() + 2, groups.max() + 2))
     np.add.at(table, (truth + 1, groups + 1), 1)
@@ -119,7 +119,7 @@ def _matched(truth: np.ndarray, groups: np.ndarray) -> float:
 def select(task: Task) -> Rows:
     step = max(task.classes, 30)
     runs = {
-        way: [_labelling(task, way, step, seed) for seed in range(2 if step > 30 else 2 * SEEDS)]
+        way: [labelling(task, way, step, seed) for seed in range(2 if step > 30 else 2 * SEEDS)]
         for way in ("select", "margin", "random")
     }
     curves = {way: np.mean([curve for curve, _ in each], 0) for way, each in runs.items()}
@@ -129,7 +129,9 @@ def select(task: Task) -> Rows:
     yield [ROUNDS * step, *(percent(curve[-1]) for curve in curves.values()), f"{saved:.0%}", *junk]
 
 
-def _labelling(task: Task, way: str, step: int, seed: int) -> tuple[list[float], float]:
+def labelling(
+    task: Task, way: str, step: int, seed: int, rounds: int = ROUNDS
+) -> tuple[list[float], float]:
     """The accuracy after each round, and the share of junk among the picks. Junk costs a label."""
     random = np.random.default_rng(seed)
     order = random.permutation(len(task.y))
@@ -139,7 +141,7 @@ def _labelling(task: Task, way: str, step: int, seed: int) -> tuple[list[float],
     truth = np.concatenate([task.y[rest], np.full(len(rest) // 4, -1)])
     head, is_open = fitted(task.x[start], task.y[start]), np.ones(len(pool), bool)
     curve = [task.accuracy(head)]
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         rows = np.flatnonzero(is_open)
         if way == "select":
             rows = rows[head.select(pool[rows], step, progress=False)]

@@ -36,7 +36,7 @@ def scored(data: Path, corpus: str) -> tuple[natpn.NatPNModel, dict[str, Scores]
     scores, scorer = {}, model._scorer()
     for name, shift in SHIFTS.items():
         images = [shift(image) for image in inputs_of(test if name == "clean" else test[:400])]
-        scores[name] = scorer.score(scorer.source(images), Pass(32, False, keyed=True))
+        scores[name] = scorer.study(scorer.source(images), Pass(32, False)).items
     return model, scores
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from training_tasks import KEPT, NO_CLASSES, TrainingTask, load_training_split, training_tasks
 
 from natpn_head.evaluation.metrics import auroc
-from natpn_head.fitting.shares import blend_of
+from natpn_head.fitting.estimating.shares import blend_of
 
 # Far strays are easier and less telling, so together they count half as much as hidden classes.
 FAR_SHARE = 0.5

@@ -26,6 +26,7 @@ class Encoded:
         tensors: Those arguments, by name.
         positions: For each word or given token, the index of its token, or −1 for padding.
         truncated: Whether the end of the input was cut off.
+        notes: What the head's layout remembers of the raw input. An adapter leaves it alone.
 
     >>> natpn.Encoded({"input": torch.zeros(5, 2)}).size
     10
@@ -34,6 +35,7 @@ class Encoded:
     tensors: dict[str, Tensor]
     positions: Tensor | None = None
     truncated: bool = False
+    notes: Any = None
 
     @property
     def size(self) -> int:
@@ -140,7 +142,7 @@ class Adapter(nn.Module, ABC):
         }
 
     def place(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """On the backbone's device, with real numbers in its dtype."""
+        """Moves a batch to the backbone's device, with real numbers in its dtype."""
         device, dtype = self.placement()
         return {
             name: tensor.to(device, dtype if tensor.is_floating_point() else None)
@@ -209,7 +211,7 @@ class Adapter(nn.Module, ABC):
 
     @classmethod
     def rebuild(cls, source: Mapping[str, Any], download: bool, **options: Any) -> nn.Module:
-        """`options` has the `token`, if the user gave one."""
+        """Makes the backbone that `source` describes. `options` has the `token`, if the user gave one."""
         raise ValueError("Its code is not saved with the head.")
 
     def is_twin(self, rebuilt: nn.Module) -> bool:
@@ -224,7 +226,7 @@ class Adapter(nn.Module, ABC):
         return outline(rebuilt) == outline(self.backbone)
 
     def follow_plan(self) -> None:
-        """Called once a saved `plan` is in place."""
+        """Sets the adapter up from `plan`. It is called once a saved one is in place."""
 
     def save_processor(self, folder: Path) -> bool:
         """Writes the preprocessing's files, and says whether `load_processor` can restore it."""

@@ -70,14 +70,8 @@ def attach(
     kind = next((kind for _, kind in adapters() if kind.accepts(module)), None)
     if kind is None:
         raise ValueError(f"No installed adapter accepts a {type(module).__name__}.")
-    adapter = kind(
-        module,
-        task=task,
-        keep_classifier=keep_classifier,
-        processor=processor,
-        layer=layer,
-        pooling=pooling,
-    )
+    reading = {"processor": processor, "layer": layer, "pooling": pooling}
+    adapter = kind(module, task=task, keep_classifier=keep_classifier, **reading)
     windows = None if long_texts == "truncate" else long_texts
     texts = given(prompt=prompt, max_length=max_length, long_texts=windows)
     adapter.configure(**texts, **hub if isinstance(backbone, nn.Module) else {})
@@ -94,7 +88,7 @@ def given(**options: Any) -> dict[str, Any]:
 
 
 def dtype_of(dtype: Any) -> Any:
-    """A `torch.dtype`, "auto" or None."""
+    """Checks a user's `dtype=`, and gives it as a `torch.dtype`, "auto" or None."""
     found = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
     if found not in (None, "auto") and not getattr(found, "is_floating_point", False):
         raise ValueError(f'dtype={dtype!r} is not valid; use one such as "bfloat16", or "auto".')
@@ -102,6 +96,7 @@ def dtype_of(dtype: Any) -> Any:
 
 
 def open_backbone(backbone: Any, keep_classifier: bool, options: Mapping[str, Any]) -> nn.Module:
+    """The module that the user passed, or the one that an adapter opens from a name or a folder."""
     if isinstance(backbone, NatPNModel):
         raise ValueError("This model already has a head. For a second one, attach model.backbone.")
     if isinstance(backbone, nn.Module):
@@ -122,9 +117,8 @@ def open_backbone(backbone: Any, keep_classifier: bool, options: Mapping[str, An
     for _, kind in adapters():
         # Another package's adapter may take no options.
         takes_options = len(inspect.signature(kind.open).parameters) > 2
-        if (
-            module := kind.open(name, keep_classifier, **options if takes_options else {})
-        ) is not None:
+        module = kind.open(name, keep_classifier, **options if takes_options else {})
+        if module is not None:
             return module
     raise ValueError(f"{name!r} is not a timm or Hugging Face model. Check the name or the folder.")
 

@@ -8,8 +8,9 @@ from natpn_head.basics.settings import Settings
 from natpn_head.density import FLOWS
 from natpn_head.evidence import BUDGETS
 from natpn_head.families import families_for
-from natpn_head.fitting.paper import PRESET
 from natpn_head.fitting.recipes import RECIPES
+from natpn_head.fitting.recipes.paper import PRESET
+from natpn_head.layouts import LAYOUTS, TASK_LAYOUTS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,7 @@ class HeadConfig(Settings):
         patience: How many epochs without a gain stop it.
         learning_rate: The head's, in gradient training.
         backbone_learning_rate: The backbone's. None chooses by its size.
+        layout: What gets a posterior: "whole", "words" or "grid". None chooses by the labels.
 
     >>> natpn.HeadConfig(seed=1).budget
     'calibrated'
@@ -39,6 +41,7 @@ class HeadConfig(Settings):
     def __post_init__(self) -> None:
         choices: dict[str, list[Any]] = {
             "recipe": list(RECIPES),
+            "layout": [None, *(x for x in LAYOUTS if LAYOUTS[x] not in TASK_LAYOUTS.values())],
             "flow": list(FLOWS),
             "budget": ["calibrated", *BUDGETS],
             "count_family": ["auto", *(family.name for family in families_for("count"))],

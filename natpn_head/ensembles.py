@@ -63,7 +63,7 @@ class Ensemble(Predictor):
 
 def _check_agreement(members: list[OneScorer]) -> None:
     described = [
-        (m.family.name, m.labels.classes, m.labels.shape, m.labels.per_position) for m in members
+        (m.family.name, m.labels.classes, m.labels.shape, m.layout.feature_axes) for m in members
     ]
     for index, own in enumerate(described):
         if own != described[0]:

@@ -11,8 +11,8 @@ from natpn_head.config import HeadConfig
 from natpn_head.data.rows import Reading
 from natpn_head.encoding.batches import Pass
 from natpn_head.encoding.encoder import Identity
-from natpn_head.fitting.loss import Output, run_head
 from natpn_head.learner import Learner
+from natpn_head.verbs.forward import Output, run_head
 from natpn_head.verbs.predict import embed
 
 
@@ -48,15 +48,7 @@ class NatPNHead(Learner):
         """
         state, weight = self._state(), self.head_config.entropy_weight
         state.watches[0].forget()
-        return run_head(
-            state.network,
-            state.calibration,
-            state.labels,
-            Reading(latent=features),
-            labels,
-            weight,
-            False,
-        )
+        return run_head(state, Reading(latent=features), labels, weight, False)
 
     def export_onnx(self, path: str | os.PathLike[str], example: Any = None) -> None:
         """Writes one graph from `features` to the prediction and the decision.

@@ -10,6 +10,7 @@ from typing import Any, Self
 from natpn_head.basics.notices import warn
 from natpn_head.calibration import Calibration
 from natpn_head.config import HeadConfig
+from natpn_head.data.frames import feature_columns
 from natpn_head.encoding.batches import Pass
 from natpn_head.encoding.encoder import Encoder
 from natpn_head.families import families_for
@@ -18,22 +19,17 @@ from natpn_head.predictor import Predictor
 from natpn_head.review.results import Audit
 from natpn_head.saving.migrations import migrate_state_dict
 from natpn_head.state import FitState
+from natpn_head.verbs import together
 from natpn_head.verbs.audit import audit
 from natpn_head.verbs.correct import forget, relabel, rename_labels
-from natpn_head.verbs.fit import fit
+from natpn_head.verbs.fit import Request, fit
 from natpn_head.verbs.refresh import refresh
 from natpn_head.verbs.scorers import OneScorer
-from natpn_head.verbs.together import (
-    first_state,
-    require_same_call,
-    require_same_weights,
-    take_first_weights,
-)
 from natpn_head.verbs.update import remove_labels, update
 
 
 class Learner(Predictor):
-    """An encoder and one state, `_head`. Users' state dicts hold that name."""
+    """What can be fitted: an encoder and one state, `_head`. Users' state dicts hold that name."""
 
     # Trainer would otherwise skip its division by the number of accumulation steps.
     accepts_loss_kwargs = False
@@ -84,9 +80,12 @@ class Learner(Predictor):
         """
 
         def fitted(run: Pass) -> FitState:
-            encoder, data = self._encoder(), (inputs, labels, groups, ids, unfamiliar)
+            encoder, columns = self._encoder(), feature_columns(inputs, labels)
             context = Context(self.task, self.head_config, encoder.device, encoder.dtype, progress)
-            return fit(encoder, self._head, context, *data, train_backbone, run)
+            given = {"labels": labels, "groups": groups, "ids": ids, "unfamiliar": unfamiliar}
+            source = encoder.source(inputs, columns)
+            request = Request(source, run, train_backbone=train_backbone, columns=columns, **given)
+            return fit(encoder, self._head, context, request)
 
         folder = None if cache_dir is None else Path(cache_dir).expanduser()
         run = Pass(batch_size, progress, cache_dir=folder)
@@ -118,11 +117,8 @@ class Learner(Predictor):
         >>> head.update(features + 20, ["far"] * len(features)).classes
         ['high', 'low', 'far']
         """
-        return self._together(
-            "update",
-            lambda run: update(self._scorer(), inputs, labels, groups, ids, unfamiliar, run),
-            Pass(batch_size, progress),
-        )
+        given = {"labels": labels, "groups": groups, "ids": ids, "unfamiliar": unfamiliar}
+        return self._again(update, inputs, Pass(batch_size, progress), **given)
 
     def remove_labels(self, labels: Any) -> Self:
         """Forgets some classes, so that their inputs are unfamiliar again.
@@ -140,7 +136,8 @@ class Learner(Predictor):
         """Corrects the labels of training rows and fits again, without their inputs.
 
         Args:
-            changes: A dict from a row's id to its new label, which may be a new class.
+            changes: A dict from a row's id to its new label, which may be a new class. Per token or
+                pixel, each key is (id, location).
 
         >>> head.relabel({0: "other", 2: "other"}).classes
         ['high', 'low', 'other']
@@ -203,11 +200,19 @@ class Learner(Predictor):
         >>> head.refresh(fresh_features, labels).predict([3, 3, 3, 3]).decision
         ['accept']
         """
-        return self._together(
-            "refresh",
-            lambda run: refresh(self._scorer(), inputs, labels, groups, run),
-            Pass(batch_size, progress),
-        )
+        run = Pass(batch_size, progress)
+        return self._again(refresh, inputs, run, labels=labels, groups=groups)
+
+    def _again(
+        self, verb: Callable[[OneScorer, Request], FitState], inputs: Any, run: Pass, **given: Any
+    ) -> Self:
+        """Runs a verb that reads more inputs for the present head."""
+
+        def fitted(shared: Pass) -> FitState:
+            scorer = self._scorer()
+            return verb(scorer, Request(scorer.source(inputs), shared, **given))
+
+        return self._together(verb.__name__, fitted, run)
 
     def _together(
         self, name: str, verb: Callable[[Pass], FitState], run: Pass, trains: bool | int = False
@@ -219,15 +224,15 @@ class Learner(Predictor):
             return self
         call = {"verb": name, "task": self.task, **vars(self.head_config)}
         call |= {"train_backbone": repr(trains), "batch_size": run.batch_size if trains else None}
-        require_same_call(team, call)
-        take_first_weights(team, encoder)
-        own, self._head = self._head, first_state(team, self._head, encoder)
+        together.require_same_call(team, call)
+        together.take_first_weights(team, encoder)
+        own, self._head = self._head, together.first_state(team, self._head, encoder)
         if own is not None and own is not self._head and name != "fit":
             warn(f"This process had another head than rank 0, whose head {name} now starts from.")
         state = verb(replace(run, team=team))
-        require_same_weights(team, encoder)
+        together.require_same_weights(team, encoder)
         # Devices that round differently fit different heads to the same rows.
-        self._head = first_state(team, state, encoder)
+        self._head = together.first_state(team, state, encoder)
         return self
 
     def _state(self) -> FitState:

@@ -94,6 +94,7 @@ def _learner(
     backbone: Any,
     processor: Any,
 ) -> NatPNModel | NatPNHead:
+    """Builds one model or head from its entry in the manifest."""
     config, state = HeadConfig(**saved.config), restore_state(saved, reader)
     learner: NatPNModel | NatPNHead
     if isinstance(saved, schema.Model):
@@ -118,7 +119,7 @@ def _learner(
 
 
 def _with_precision(calibration: Calibration, members: Sequence[schema.Head]) -> Calibration:
-    """Format 1 did not record it, but it follows from how the backbones were saved."""
+    """The calibration with its precision, which format 1 did not record but its backbones show."""
     names = [
         "bfloat16" if saved.config["autocast"] else saved.backbone.dtype.replace("64", "32")
         for saved in members
@@ -130,6 +131,7 @@ def _with_precision(calibration: Calibration, members: Sequence[schema.Head]) ->
 
 
 def _folder(name: str, revision: str | None, subfolder: str, token: str | bool | None) -> Path:
+    """The local folder of a saved head, which is downloaded first if `name` is on the Hub."""
     path = Path(name).expanduser()
     looks_like_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not path.parent.exists()
     if path.exists() and revision is not None:

@@ -15,12 +15,13 @@ from natpn_head.config import HeadConfig
 from natpn_head.encoding.batches import Pass
 from natpn_head.encoding.encoder import Backbone
 from natpn_head.encoding.reading import precision
-from natpn_head.encoding.unfreezing import Thaw
-from natpn_head.fitting.loss import Output, run_head
+from natpn_head.encoding.unfreezing import Unfreezer
 from natpn_head.fitting.recipes import RECIPES
 from natpn_head.head import NatPNHead
+from natpn_head.layouts import GRID, WHOLE
 from natpn_head.learner import Learner
 from natpn_head.state import FitState
+from natpn_head.verbs.forward import Output, run_head
 from natpn_head.verbs.head_alone import head_alone
 from natpn_head.verbs.predict import embed
 
@@ -41,7 +42,7 @@ class NatPNModel(Learner):
         if self._runtime is not None:
             self._runtime.check(adapter)
         self._adapter = adapter
-        self._thaw: Thaw | None = None
+        self._unfreezer: Unfreezer | None = None
         self._is_detached = False
         # A state and what `head` made of it, since that may take a fit.
         self._alone: tuple[FitState | None, FitState | None] = (None, None)
@@ -76,10 +77,8 @@ class NatPNModel(Learner):
         >>> model.head.predict(model.embed(features[:2])).value
         ['low', 'high']
         """
-        scorer = self._scorer()
-        head = NatPNHead(self.task, self.head_config).to(
-            scorer.encoder.device, scorer.encoder.dtype
-        )
+        scorer, encoder = self._scorer(), self._encoder()
+        head = NatPNHead(self.task, self.head_config).to(encoder.device, encoder.dtype)
         if self._alone[0] is not scorer.state or scorer.is_stale():
             self._alone = (scorer.state, head_alone(scorer, head._encoder()))
         head._head = self._alone[1]
@@ -112,45 +111,29 @@ class NatPNModel(Learner):
         ['loss', 'logits', 'log_evidence']
         """
         state, adapter, config = self._state(), self._attached(), self.head_config
-        named = {
-            "input_ids": input_ids,
-            "attention_mask": attention_mask,
-            "token_type_ids": token_type_ids,
-            "position_ids": position_ids,
-            "inputs_embeds": inputs_embeds,
-            "bbox": bbox,
-            "pixel_values": pixel_values,
-            "input_values": input_values,
-            "input_features": input_features,
-            "x": x,
-        }
+        named = {"input_ids": input_ids, "attention_mask": attention_mask}
+        named |= {"token_type_ids": token_type_ids, "position_ids": position_ids}
+        named |= {"inputs_embeds": inputs_embeds, "bbox": bbox, "pixel_values": pixel_values}
+        named |= {"input_values": input_values, "input_features": input_features, "x": x}
         batch = {name: value for name, value in (named | others).items() if value is not None}
         if len(positional) == 1 and isinstance(positional[0], Mapping):
             batch |= positional[0]
             labels = batch.pop("labels", labels)
         elif positional:
             batch = adapter.name_arguments(positional) | batch
-        trains = self._thaw is not None
+        trains = self._unfreezer is not None
         if not trains and adapter.backbone.training:
             adapter.backbone.eval()
         with (
             torch.set_grad_enabled(trains and torch.is_grad_enabled()),
             precision(adapter, config.autocast),
         ):
-            reading = adapter.read(batch, state.labels.per_position, statistics=False)
+            reading = state.layout.read_padded(adapter, batch, False)
         if labels is not None and not torch.compiler.is_compiling():
             for watch in state.watches:
                 watch.forget()
         moving = trains and not RECIPES[config.recipe].trains_density
-        return run_head(
-            state.network,
-            state.calibration,
-            state.labels,
-            reading,
-            labels,
-            config.entropy_weight,
-            moving,
-        )
+        return run_head(state, reading, labels, config.entropy_weight, moving)
 
     def embed(self, inputs: Any, *, batch_size: int = 32, progress: bool = True) -> Tensor:
         """Gives the (rows, width) latents, on the CPU, for use with `NatPNHead`.
@@ -161,7 +144,7 @@ class NatPNModel(Learner):
         >>> model.embed(features).shape
         torch.Size([100, 16])
         """
-        run = Pass(batch_size, progress, per_position=self._adapter.pooling == "none")
+        run = Pass(batch_size, progress, GRID if self._adapter.pooling == "none" else WHOLE)
         if self._runtime is not None:
             self._runtime.follow(self._attached(), thorough=False)
         return embed(self._encoder(), self._head, inputs, run)
@@ -177,16 +160,16 @@ class NatPNModel(Learner):
         """
         if self._runtime is not None:
             raise ValueError(CANNOT_TRAIN)
-        thaw = self._thaw or Thaw(self._attached())
-        thaw.open(blocks)
-        self._thaw = thaw
+        unfreezer = self._unfreezer or Unfreezer(self._attached())
+        unfreezer.unfreeze(blocks)
+        self._unfreezer = unfreezer
         return self.train(self.training)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         self.backbone.eval()
-        if mode and self._thaw is not None:
-            self._thaw.start_training()
+        if mode and self._unfreezer is not None:
+            self._unfreezer.start_training()
         return self
 
     def activation_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
@@ -229,8 +212,8 @@ class NatPNModel(Learner):
         >>> model.detach() is backbone
         True
         """
-        if self._thaw is not None:
-            self._thaw.close()
+        if self._unfreezer is not None:
+            self._unfreezer.restore()
         self._adapter.release()
         self._is_detached = True
         return self.backbone
@@ -245,18 +228,15 @@ class NatPNModel(Learner):
     def _encoder(self) -> Backbone:
         if self._runtime is not None:
             return OnnxBackbone.of(self._attached(), autocast=False, runtime=self._runtime)
-        return Backbone.of(self._attached(), self.head_config.autocast, self._thaw)
+        return Backbone.of(self._attached(), self.head_config.autocast, self._unfreezer)
 
 
 def _make_savable(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    """Trainer writes the state dict with safetensors, which refuses tied and strided tensors."""
+    """Copies tied and strided tensors in a state dict, since Trainer's safetensors refuses them."""
     seen = set()
     for name, tensor in state.items():
-        if (
-            name.startswith(prefix)
-            and isinstance(tensor, Tensor)
-            and not isinstance(tensor, nn.Parameter)
-        ):
+        is_plain = isinstance(tensor, Tensor) and not isinstance(tensor, nn.Parameter)
+        if name.startswith(prefix) and is_plain:
             storage = tensor.untyped_storage()
             is_whole = tensor.is_contiguous() and storage.nbytes() == tensor.nbytes
             if storage.data_ptr() in seen or not is_whole:

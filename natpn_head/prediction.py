@@ -1,7 +1,6 @@
 """What `predict` returns."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -12,26 +11,16 @@ from torch import Tensor
 from natpn_head.basics.limits import share
 from natpn_head.basics.notices import require, warn
 from natpn_head.basics.text_table import format_table
-from natpn_head.calibration import DECISIONS, Calibration, rows_needed
+from natpn_head.calibration import DECISIONS, Calibration
 from natpn_head.data.column import Column
 from natpn_head.data.placements import Placement
-from natpn_head.data.rows import Scores
-from natpn_head.families.base import ClassFamily, Family
-from natpn_head.families.no_target import no_target
+from natpn_head.data.rows import Arranged
+from natpn_head.families.base import Family
 from natpn_head.labels import Label, Labels
-from natpn_head.network.pixels import per_pixel
+from natpn_head.layouts.base import unpadded
+from natpn_head.layouts.grid import per_pixel
 
 PRINTED_ROWS = 10
-RECORDED = [
-    "value",
-    "confidence",
-    "familiarity",
-    "decision",
-    "log_evidence",
-    "aleatoric",
-    "epistemic",
-]
-OF_EVIDENCE = ("familiarity", "decision", "log_evidence")
 
 
 class Prediction:
@@ -47,7 +36,7 @@ class Prediction:
 
     def __init__(
         self,
-        scores: Scores,
+        scores: Arranged,
         labels: Labels,
         family: Family,
         calibration: Calibration,
@@ -65,9 +54,8 @@ class Prediction:
         if isinstance(index, int | slice):  # a range, so that the cost does not grow with the rows
             index = np.array(range(len(self))[index], dtype=int)
         else:
-            index = np.arange(len(self))[
-                index.cpu().numpy() if isinstance(index, Tensor) else index
-            ]
+            index = index.cpu().numpy() if isinstance(index, Tensor) else index
+            index = np.arange(len(self))[index]
         rows = np.atleast_1d(index)
         scores = self._scores.take(torch.from_numpy(rows))
         kept = rows if self._index is None else self._index[rows]
@@ -83,7 +71,7 @@ class Prediction:
         >>> p.value[0], (p.value == "high")[0].item()
         ('high', True)
         """
-        self._require_targets("value")
+        self._family.require_target("value")
         decoded = self._labels.decode(self._scores.value)
         return decoded if isinstance(decoded, Tensor) else self._column(decoded)
 
@@ -121,7 +109,7 @@ class Prediction:
         >>> p.aleatoric[0] < 0.1
         tensor(True)
         """
-        self._require_targets("aleatoric")
+        self._family.require_target("aleatoric")
         return self._family.total(self._family.target_entropy(self._scores.estimate))
 
     @cached_property
@@ -131,7 +119,7 @@ class Prediction:
         >>> p.epistemic[0] < p.epistemic[1]
         tensor(True)
         """
-        self._require_targets("epistemic")
+        self._family.require_target("epistemic")
         return self._family.total(self.posterior.entropy())
 
     @property
@@ -195,9 +183,8 @@ class Prediction:
                 'For task="anomaly", anomaly_map already has that size.'
             )
         if len(self):
-            scores = Scores.join(
-                [per_pixel(scores.take(i), self._family) for i in range(len(self))]
-            )
+            pictures = map(scores.take, range(len(self)))
+            scores = Arranged.join([per_pixel(picture, self._family) for picture in pictures])
         return Prediction(scores, self._labels, self._family, self._calibration, self._index)
 
     @property
@@ -216,8 +203,7 @@ class Prediction:
         >>> p.truncated
         tensor([False, False])
         """
-        cut = self._scores.truncated
-        return torch.zeros(len(self), dtype=torch.bool) if cut is None else cut
+        return self._scores.truncated
 
     @cached_property
     def posterior(self) -> Any:
@@ -235,7 +221,7 @@ class Prediction:
         >>> p.predictive.probs[1]
         tensor([0.5000, 0.5000])
         """
-        self._require_targets("predictive")
+        self._family.require_target("predictive")
         return self.posterior.predictive()
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
@@ -250,10 +236,10 @@ class Prediction:
         >>> [round(end.item()) for end in sums.predict([3, 3, 3, 3]).interval(0.9)]
         [12, 12]
         """
-        self._require_targets("interval")
+        self._family.require_target("interval")
         if self._labels.has_classes:
             raise ValueError("Classes have no interval; use label_sets(level).")
-        if (bound := self._conformal_bound(level)) is not None:
+        if (bound := self._calibration.conformal_bound(level)) is not None:
             return self._family.conforming(self.predictive, bound)
         low, high = self.predictive.central(torch.tensor((1 - level) / 2).double())
         return low, high
@@ -272,10 +258,11 @@ class Prediction:
         >>> high - low > 0.5
         tensor([False,  True])
         """
-        self._require_targets("credible_interval")
-        family, scores, doubt = self._family, self._scores, self._calibration.doubt
+        self._family.require_target("credible_interval")
+        family, scores = self._family, self._scores
+        standard_error = self._calibration.standard_error
         level = share("level", level)
-        if doubt is None:
+        if standard_error is None:
             warn(
                 "This head has not measured how much its fits disagree, so these intervals are too "
                 "narrow. A kept classifier and the paper's recipe never do; for a head saved in "
@@ -283,11 +270,10 @@ class Prediction:
             )
         centre = family.opened(scores.estimate, self.log_evidence, scores.value)
         prior_share = (family.log_prior_evidence - self.log_evidence).sigmoid()
-        variance = (
-            prior_share[..., None] if family.each else prior_share
-        ) * family.prior_doubt() ** 2
-        deviation = (variance + (0 if doubt is None else doubt**2)).sqrt().to(centre.dtype)
-        return family.credible(centre, deviation, level)
+        prior_share = prior_share[..., None] if family.each else prior_share
+        variance = prior_share * family.prior_deviation() ** 2
+        variance = variance if standard_error is None else variance + standard_error**2
+        return family.credible(centre, variance.sqrt().to(centre.dtype), level)
 
     def label_sets(self, level: float = 0.9) -> list[Any]:
         """Gives each row's possible labels, the likeliest first.
@@ -298,8 +284,8 @@ class Prediction:
         >>> [len(labels) for labels in p.label_sets(0.9)]
         [1, 2]
         """
-        self._require_targets("label_sets")
-        inside = self._set_members(level)
+        self._family.require_target("label_sets")
+        inside = self._calibration.set_members(self._family, self._scores, level)
         # By the estimate, which still ranks the labels where the prior has flattened `probs`.
         log_chances = self._scores.estimate
         log_chances = log_chances if log_chances.ndim == inside.ndim else log_chances[..., 0]
@@ -312,7 +298,7 @@ class Prediction:
         >>> p.to_records()[0]["decision"]
         'accept'
         """
-        columns = self._columns(RECORDED)
+        columns = self._columns(self._family.recorded)
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     def to_pandas(self) -> Any:
@@ -323,7 +309,7 @@ class Prediction:
         >>> head.predict(inputs).to_pandas().loc["first", "value"]
         'high'
         """
-        columns = {name: list(column) for name, column in self._columns(RECORDED).items()}
+        columns = {name: list(x) for name, x in self._columns(self._family.recorded).items()}
         columns["truncated"] = self.truncated.tolist()
         return require("pandas", "pandas").DataFrame(columns, index=self._index)
 
@@ -332,12 +318,9 @@ class Prediction:
         table = format_table(list(shown), list(zip(*shown.values(), strict=True)))
         return table + (f"\n… {len(self)} rows" if len(self) > PRINTED_ROWS else "")
 
-    def _require_targets(self, wanted: str) -> None:
-        if not self._labels.has_targets:
-            no_target(wanted)
-
-    def _columns(self, names: list[str]) -> dict[str, list[Any]]:
-        names = [name for name in names if self._labels.has_targets or name in OF_EVIDENCE]
+    def _columns(self, names: Iterable[str]) -> dict[str, list[Any]]:
+        """Those of these fields that the target has, as plain lists."""
+        names = [name for name in names if name in self._family.recorded]
         columns = {name: getattr(self, name) for name in names}
         return {
             name: self._trimmed(column.tolist()) if isinstance(column, Tensor) else column
@@ -351,31 +334,6 @@ class Prediction:
         names = self._family.interval_columns
         return [dict(zip(names, row, strict=True)) for row in zip(*cells, strict=True)]
 
-    def _set_members(self, level: float) -> Tensor:
-        if not isinstance(self._family, ClassFamily) or self.probs is None:
-            raise ValueError("These targets have no classes; use interval(level).")
-        bound = self._conformal_bound(level)
-        scores = self._family.label_scores(self._scores.estimate, self.log_evidence)
-        inside = scores <= (-math.inf if bound is None else bound)
-        if bound is None:
-            rising, order = self.probs.sort()
-            inside |= torch.empty_like(inside).scatter_(-1, order, rising.cumsum(-1) > 1 - level)
-        return inside
-
-    def _conformal_bound(self, level: float) -> Tensor | None:
-        """None where the posterior must speak for itself."""
-        level = share("level", level)
-        bound, rows = self._calibration.conformal_bound(level), len(self._calibration.nonconformity)
-        if bound is not None or rows == 0:
-            return bound
-        is_promised = self._calibration.guaranteed
-        warn(
-            f"Coverage of {level} takes {rows_needed(1 - level)} labelled calibration rows, and "
-            f"there are {rows}, so this {'excludes nothing' if is_promised else 'is unchecked'}. "
-            "Calibrate on more rows, or lower the level."
-        )
-        return torch.tensor(math.inf) if is_promised else None
-
     def _named(self, order: np.ndarray, inside: np.ndarray) -> list[Any]:
         if order.ndim > 1:
             return [self._named(*row) for row in zip(order, inside, strict=True)]
@@ -385,11 +343,4 @@ class Prediction:
         return Column(self._trimmed(nested), depth=self.log_evidence.ndim)
 
     def _trimmed(self, nested: list[Any]) -> list[Any]:
-        if self.mask is None:
-            return nested
-        return [_real(row, mask) for row, mask in zip(nested, self.mask.numpy(), strict=True)]
-
-
-def _real(nested: list[Any], mask: np.ndarray) -> list[Any]:
-    pairs = [(item, inner) for item, inner in zip(nested, mask, strict=True) if inner.any()]
-    return [item if mask.ndim == 1 else _real(item, inner) for item, inner in pairs]
+        return unpadded(nested, None if self.mask is None else self.mask.numpy())

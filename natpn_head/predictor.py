@@ -101,9 +101,8 @@ class Predictor(nn.Module, ABC):
         {'false_alarm': 0.05, 'max_error': 0.05}
         """
         run = Pass(batch_size, progress)
-        self._set_calibration(
-            calibrate(self._scorer(), inputs, labels, groups, false_alarm, max_error, run)
-        )
+        found = calibrate(self._scorer(), inputs, labels, groups, false_alarm, max_error, run)
+        self._set_calibration(found)
         return self
 
     def drift(

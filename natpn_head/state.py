@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
+from enum import IntEnum
 from typing import Any, Self
 
 import torch
@@ -10,16 +11,33 @@ from torch import Tensor
 from natpn_head.basics.part import Part
 from natpn_head.basics.precision import full_products
 from natpn_head.calibration import Calibration
-from natpn_head.data.rows import Reading, Scores, statistics_of
+from natpn_head.data.rows import Outputs, Reading, statistics_of
 from natpn_head.encoding.encoder import Encoder
 from natpn_head.encoding.fingerprint import Watch
-from natpn_head.fitting.memory import Memory
+from natpn_head.fitting.gathering.memory import Memory
 from natpn_head.labels import Labels
+from natpn_head.layouts import Layout
 from natpn_head.network import PosteriorNetwork, ShiftSignal
 
 
+class Staleness(IntEnum):
+    """How far the weights have moved since the fit. Each level includes those before it."""
+
+    FRESH = 0
+    # The head was trained, so its density and thresholds are out of date.
+    HEAD_TRAINED = 1
+    # The backbone was trained, so the remembered latents are out of date too.
+    BACKBONE_TRAINED = 2
+    # The backbone has other weights, though it was never unfrozen.
+    OTHER_BACKBONE = 3
+
+    @property
+    def latents_moved(self) -> bool:
+        return self >= Staleness.BACKBONE_TRAINED
+
+
 class FitState(Part):
-    """A module, so that it follows `.to()` and shows in `state_dict`, but a frozen one.
+    """All that a fit gives, frozen. As a module, it follows `.to()` and shows in `state_dict`.
 
     Only its weights and the backbone's can still change, in a user's own loop. `watches` notice.
     """
@@ -29,6 +47,7 @@ class FitState(Part):
     def __init__(
         self,
         labels: Labels,
+        layout: Layout,
         network: PosteriorNetwork,
         shift: ShiftSignal | None,
         calibration: Calibration,
@@ -40,7 +59,7 @@ class FitState(Part):
         watches: tuple[Watch, ...] = (),
     ) -> None:
         super().__init__()
-        self.labels, self.network, self.shift = labels, network, shift
+        self.labels, self.layout, self.network, self.shift = labels, layout, network, shift
         self.calibration, self.memory = calibration, memory
         self.keep(sketching=sketching)
         self.columns = columns  # of the frame that it was fitted on
@@ -54,23 +73,22 @@ class FitState(Part):
         super().__setattr__(name, value)
 
     def bound_to(self, encoder: Encoder) -> Self:
-        """On the encoder's device, and taking its present weights and ours as the fitted ones."""
+        """The state on the encoder's device, which takes the present weights as the fitted ones."""
         with torch.inference_mode(False):
             self.to(encoder.device, encoder.dtype)
         return self.replace(watches=(Watch(self._weights()), Watch(encoder.weights())))
 
-    def backbone_changed(self, encoder: Encoder, thorough: bool = True) -> bool:
-        return encoder.has_changed(self.watches[1], thorough)
-
-    def latents_moved(self, encoder: Encoder, thorough: bool = True) -> bool:
-        """Whether the remembered latents may no longer be what the backbone gives."""
-        return self.backbone_changed(encoder, thorough) or (self.was_saved_stale and self.is_tuned)
-
-    def head_changed(self, thorough: bool = True) -> bool:
+    def staleness(self, encoder: Encoder, thorough: bool = True) -> Staleness:
+        """Compares the weights with the fitted ones: all of them if `thorough`, else a few."""
+        if encoder.has_changed(self.watches[1], thorough):
+            return Staleness.BACKBONE_TRAINED if encoder.unfreezer else Staleness.OTHER_BACKBONE
+        if self.was_saved_stale:
+            return Staleness.BACKBONE_TRAINED if self.is_tuned else Staleness.HEAD_TRAINED
         changed = self.watches[0].has_changed(self.network, self._weights, thorough)
-        return changed or self.was_saved_stale
+        return Staleness.HEAD_TRAINED if changed else Staleness.FRESH
 
-    def score(self, reading: Reading, with_votes: bool = True) -> Scores:
+    def score(self, reading: Reading, with_votes: bool = True) -> Outputs:
+        """The head's outputs for a reading, with the shift signal's score."""
         # An exporter cannot trace a lock, and its graph is in float32 anyway.
         with (
             nullcontext() if torch.compiler.is_compiling() else full_products(reading.latent.device)

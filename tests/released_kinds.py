@@ -15,7 +15,7 @@ from samples import TOPICS, blobs, sentences, task_data, text_model, tokenizer
 
 import natpn_head as natpn
 from natpn_head import NatPNHead
-from natpn_head.fitting import sample
+from natpn_head.fitting.gathering import sample
 
 
 class Kind(NamedTuple):

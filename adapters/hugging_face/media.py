@@ -1,6 +1,7 @@
 """Pictures and waveforms, through the model's own processor."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ AST_HOP, AST_FRAME = 10, 25
 
 
 def encode_picture(processor: Any, picture: Image.Image, whole: bool) -> Encoded:
-    """`whole` keeps the borders that a centre crop would take from a mask."""
+    """Preprocesses a picture. `whole` keeps the borders that a centre crop would take."""
     if not hasattr(processor, "save_pretrained"):
         return Encoded({"pixel_values": as_tensor(processor(picture))})
     options = uncropping(processor) if whole else {}
@@ -47,12 +48,8 @@ def encode_waveform(extractor: Any, item: Any) -> Encoded:
         raise ValueError("This waveform is empty.")
     if rate != wanted:
         samples = signal.resample_poly(samples, wanted, rate)
-    batch = extractor(
-        samples.astype(np.float32),
-        sampling_rate=wanted,
-        return_attention_mask=True,
-        return_tensors="pt",
-    )
+    options = {"return_attention_mask": True, "return_tensors": "pt"}
+    batch = extractor(samples.astype(np.float32), sampling_rate=wanted, **options)
     most = getattr(extractor, "n_samples", len(samples))
     if type(extractor).__name__ == "ASTFeatureExtractor":
         most = (extractor.max_length * AST_HOP + AST_FRAME) * wanted // 1000 - 1
@@ -62,6 +59,16 @@ def encode_waveform(extractor: Any, item: Any) -> Encoded:
 
 def _read_sound(file: Any) -> tuple[np.ndarray, int]:
     """A file's samples and rate. libsndfile is loaded only once there is a file to read."""
-    from natpn_adapters.hugging_face import sound_files
+    import soundfile
 
-    return sound_files.read_sound(file)
+    from natpn_head.data.sound_files import BLOCK_FRAMES, open_sound
+
+    try:
+        with open_sound(file if isinstance(file, bytes) else Path(file).read_bytes()) as sound:
+            blocks = [np.empty(0)]
+            while len(block := sound.read(BLOCK_FRAMES, always_2d=True)):
+                blocks.append(block.mean(1))
+            return np.concatenate(blocks), sound.samplerate
+    except soundfile.LibsndfileError as error:
+        name = "This sound" if isinstance(file, bytes) else os.fspath(file)
+        raise ValueError(f"{name} cannot be read as sound: {error.error_string}") from error

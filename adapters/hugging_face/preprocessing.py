@@ -93,7 +93,7 @@ class Preprocessor:
             }
 
     def _tokenizer(self) -> Any:
-        """None where there is none. Beside the caller's own function, the model's."""
+        """The tokenizer, or None if there is none. Beside a function of the caller's, it is the model's."""
         given = self._adapter.processor
         return self._own("text") if _is_function(given) else self._processor("text", False)
 
@@ -158,7 +158,7 @@ class Preprocessor:
         return [str(name) for name in adapter.output_names()] if is_tagger else []
 
     def _through_function(self, item: Any, prompt: str) -> Any:
-        """The caller's own function gives ids, or a dict with `input_ids`, for one text."""
+        """Encodes one text with the caller's own function, which gives ids or a dict with `input_ids`."""
         if _is_numeric(item) or (isinstance(item, Mapping) and "input_ids" in item):
             return item
         if not isinstance(item, Mapping) or "text_pair" not in item:
@@ -175,7 +175,7 @@ class Preprocessor:
         return {name: x[0] for name, x in tensors.items()} if is_batch else tensors
 
     def _ready(self, item: Any, modality: str, encoder: texts.TextEncoder | None) -> Encoded | None:
-        """An input that is already tensors, or None."""
+        """Encodes an input that is already tensors; None for a raw one."""
         if isinstance(item, str):
             return None
         if isinstance(item, Mapping):
@@ -211,13 +211,8 @@ class Preprocessor:
                 return media.encode_picture(processor, picture, whole)
             pixels = kinds.as_tensor(item)
             channels = getattr(self._adapter.core.config, "num_channels", 3)
-            return Encoded(
-                {
-                    "pixel_values": pixels
-                    if pixels.ndim > 3
-                    else kinds.ready_pixels(pixels, channels)
-                }
-            )
+            pixels = pixels if pixels.ndim > 3 else kinds.ready_pixels(pixels, channels)
+            return Encoded({"pixel_values": pixels})
         return Encoded({self._main: kinds.as_tensor(item)})
 
     def _encode_sound(self, item: Any) -> Encoded:

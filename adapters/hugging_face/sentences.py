@@ -89,7 +89,7 @@ def is_plain(root: Location, modules: list[dict[str, Any]]) -> bool:
 
 
 def is_left_bare(root: Location, modules: list[dict[str, Any]]) -> bool:
-    """Without that library, a transformer and its pooling still give a latent. Warns if so."""
+    """Whether to read only the transformer and its pooling, for lack of that library. Warns if so."""
     kinds = [_kind(module["type"]) for module in modules]
     if importlib.util.find_spec("sentence_transformers") or kinds[:2] != ["Transformer", "Pooling"]:
         return False
@@ -101,17 +101,15 @@ def is_left_bare(root: Location, modules: list[dict[str, Any]]) -> bool:
 
 
 def from_files(root: Location, modules: list[dict[str, Any]], whole: bool) -> Sentence:
-    """Unless `whole`, only what a bare transformer needs: its pooling and its length limit."""
+    """Reads a sentence model's settings. Unless `whole`, only its pooling and its length limit."""
     if not modules:
         return Sentence()
     folder = next((x["path"] for x in modules if _kind(x["type"]) == "Pooling"), None)
     pooling = {} if folder is None else root.inside(folder).read_json("config.json")
     if pooling is None:
         raise ValueError(f"{root.name} lacks {folder}/config.json, which has its pooling. Copy it.")
-    own, general = (
-        _transformer_settings(transformer_of(root, modules)),
-        _general(root) if whole else {},
-    )
+    own = _transformer_settings(transformer_of(root, modules))
+    general = _general(root) if whole else {}
     prompts = general.get("prompts") or {}
     return Sentence(
         pooling=_modes(pooling),
@@ -177,7 +175,7 @@ def from_object(model: Any) -> Sentence:
 
 
 def _kind(class_path: str) -> str:
-    """A class of that library by its name alone, since the library has moved them."""
+    """A module's class name without its package, since that library has moved its classes."""
     is_theirs = class_path.startswith("sentence_transformers.")
     return class_path.rpartition(".")[2] if is_theirs else class_path
 
@@ -191,7 +189,7 @@ def _transformer_settings(location: Location) -> dict[str, Any]:
 
 
 def _settings(location: Location, files: Sequence[str], what: str) -> dict[str, Any]:
-    """A cache that has the pooling may lack these, which most models can do without."""
+    """Reads an optional file of settings, which a cache may lack."""
     try:
         return next((found for file in files if (found := location.read_json(file))), {})
     except HubError as error:

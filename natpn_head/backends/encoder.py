@@ -8,9 +8,9 @@ import torch
 
 from natpn_head.backends.harm import MEASURED_ROWS
 from natpn_head.backends.runtime import Runtime
-from natpn_head.data.rows import Reading, Scores
+from natpn_head.data.rows import Batch, Outputs, Reading
 from natpn_head.data.source import Source
-from natpn_head.encoding.batches import Batch, Pass, Pending
+from natpn_head.encoding.batches import Pass, Pending
 from natpn_head.encoding.encoder import Backbone
 from natpn_head.encoding.fingerprint import Watch
 from natpn_head.encoding.reading import read_batches, read_pending
@@ -42,7 +42,11 @@ class OnnxBackbone(Backbone):
         return run
 
     def has_changed(self, watch: Watch, thorough: bool) -> bool:
-        """Answers from a snapshot of the watched weights are right whatever became of them."""
+        """Whether the graphs would give other latents than the watched weights did.
+
+        A graph holds a copy of its weights, so a quick check passes while that copy is the watched
+        one.
+        """
         if not thorough and self.runtime.watch and self.runtime.watch.is_of_same(watch):
             return False
         with exporting:
@@ -52,15 +56,14 @@ class OnnxBackbone(Backbone):
     def precision(self) -> str:
         return "int8" if self.runtime.is_int8 else "float32"
 
-    def scoring(self, state: FitState) -> Callable[[Reading], Scores]:
-        """Only beside a backbone of whole texts is the head slow enough to be worth a graph."""
-        if state.labels.per_position or self.shifts_matter() or state.watches[0].saw_change:
-            return state.score
-        return partial(self.runtime.score, state)
+    def scoring(self, state: FitState) -> Callable[[Reading], Outputs]:
+        """The head as a graph if the inputs are texts. Beside other backbones that would gain little."""
+        return state.score if self.shifts_matter() else partial(self.runtime.score, state)
 
     def _read(self, run: Pass, pending: Pending) -> Reading:
+        """Runs one batch. While fitting or calibrating in int8, it also measures the rounding's harm."""
         runtime = self.runtime
-        reading = runtime.read(self.adapter, pending.rows, run.per_position, run.statistics)
+        reading = runtime.read(self.adapter, pending.rows, run.layout, run.statistics)
         # Only in the verbs that study rows, so that `predict` never pays for it.
         if run.keyed and runtime.is_int8 and not runtime.harm.is_known:
             some = list(range(len(reading)))[-MEASURED_ROWS:]

@@ -20,6 +20,7 @@ from natpn_head.encoding.batches import similar_rows
 from natpn_head.encoding.cache import identity_of
 from natpn_head.encoding.unfreezing import in_eval_mode
 from natpn_head.export.tracing import ExportError
+from natpn_head.layouts import Layout
 
 CHECKED_ROWS = 3
 # How ONNX begins a model's `doc_string` of 64 bytes, so that a sealed file is still valid ONNX.
@@ -43,11 +44,11 @@ def form_of(adapter: Adapter, batch: Tensors) -> tuple[object, ...]:
 
 
 @torch.no_grad()
-def graph_of(adapter: Adapter, rows: list[Encoded], per_position: bool, int8: bool) -> bytes:
+def graph_of(adapter: Adapter, rows: list[Encoded], layout: Layout, int8: bool) -> bytes:
     """The graph that gives all tensors of the `Reading`, for batches of the form of these rows."""
 
     def read(batch: Tensors) -> Tensors:
-        return adapter.read(batch, per_position, statistics=not per_position).tensors()
+        return layout.read(adapter, batch, statistics=True).tensors()
 
     def batched(some: list[Encoded]) -> Tensors:
         return adapter.place(adapter.collate(some))
@@ -59,7 +60,7 @@ def graph_of(adapter: Adapter, rows: list[Encoded], per_position: bool, int8: bo
             stand_in.plan = copy.deepcopy(adapter.plan)
             encoded = [
                 Encoded({name: row.tensors[name] for name in rows[0].tensors})
-                for row in (stand_in.encode(made_up, per_position) if made_up else [])
+                for row in (layout.encode(stand_in, made_up) if made_up else [])
             ]
             return [row for row in encoded if form_of(adapter, batched([row])) == form]
         return []
@@ -73,7 +74,7 @@ def graph_of(adapter: Adapter, rows: list[Encoded], per_position: bool, int8: bo
     joinable = [known[index] for index in similar_rows(adapter, known, len(known))[-1]]
     example = batched([joinable[0], *joinable[1 - CHECKED_ROWS :]])
     alone = [[row] for row in (rows[-1], *long)]
-    settings = (form, per_position, _versions(adapter))
+    settings = (form, layout.name, _versions(adapter))
     path = cache_folder() / f"{identity_of(adapter, settings)[:32]}.onnx"
     with in_eval_mode(adapter.backbone):
         checks = [(batch, read(batch)) for batch in (example, *map(batched, alone))]

@@ -16,11 +16,12 @@ from natpn_head.backends.sessions import (
     without_outputs,
 )
 from natpn_head.basics.notices import require
-from natpn_head.data.rows import STATISTICS, Reading, Scores
+from natpn_head.data.rows import STATISTICS, Outputs, Reading
 from natpn_head.encoding.fingerprint import OTHER_WEIGHTS, Watch
 from natpn_head.export.onnx import MAX_BYTES
 from natpn_head.export.tracing import ExportError, exporting
-from natpn_head.fitting.memory import Memory
+from natpn_head.fitting.gathering.memory import Memory
+from natpn_head.layouts import Layout
 from natpn_head.state import FitState
 
 BACKENDS = ("torch", "onnx", "onnx-int8")
@@ -80,13 +81,14 @@ class Runtime:
                 self.watch = Watch(adapter.weights())
 
     def read(
-        self, adapter: Adapter, rows: list[Encoded], per_position: bool, statistics: bool
+        self, adapter: Adapter, rows: list[Encoded], layout: Layout, statistics: bool
     ) -> Reading:
+        """Runs the backbone's graph for this form of batch, which is exported on first use."""
         batch = {
             name: tensor.float() if tensor.is_floating_point() else tensor
             for name, tensor in adapter.collate(rows).items()
         }
-        key = (form_of(adapter, batch), per_position, statistics)
+        key = (form_of(adapter, batch), layout, statistics)
         if (session := self._sessions.get(key)) is None:
             with exporting:
                 session = self._sessions.get(key) or self._open(adapter, rows, *key)
@@ -97,17 +99,17 @@ class Runtime:
             found["latent"][~tensor.reshape(len(tensor), -1).sum(1).isfinite()] = torch.nan
         return Reading.of(found)
 
-    def score(self, state: FitState, reading: Reading) -> Scores:
+    def score(self, state: FitState, reading: Reading) -> Outputs:
         """Computes `state.score` as one graph, which is faster. The state must not be stale."""
-        unread = STATISTICS.values() if state.shift is None else ()
+        unread = ["owners", "locations", *(STATISTICS.values() if state.shift is None else ())]
         inputs = {name: x for name, x in reading.tensors().items() if name not in unread}
-        key = (state.network, state.shift, state.watches[0].last_glance, *inputs)
+        key = (state.network, state.shift, state.watches[0].last_spot_check, *inputs)
         if (head := self._head)[0] != key:
             with exporting:
                 if self._head[0] != key:
                     self._head = (key, _head_session(state, Reading.of(inputs)))
                 head = self._head
-        return state.score(reading) if head[1] is None else Scores.of(self._run(head[1], inputs))
+        return state.score(reading) if head[1] is None else Outputs.of(self._run(head[1], inputs))
 
     def _run(self, session: Session, inputs: Tensors) -> Tensors:
         """Runs a session, and tells inputs that it refuses from failures of its own."""
@@ -127,9 +129,10 @@ class Runtime:
         adapter: Adapter,
         rows: list[Encoded],
         form: object,
-        per_position: bool,
+        layout: Layout,
         statistics: bool,
     ) -> Session:
+        """Exports a graph, or takes it from the cache, and opens a session on it."""
         if self.watch and self.watch.has_changed(adapter.backbone, adapter.weights, thorough=True):
             self.follow(adapter, thorough=False)
             raise RuntimeError(OTHER_WEIGHTS)
@@ -138,7 +141,7 @@ class Runtime:
         if len(self._sessions) >= MOST_GRAPHS:
             raise self.refusal("its inputs come in many sizes, and each needs a graph of its own")
         try:
-            graph = graph_of(adapter, rows, per_position, self.is_int8)
+            graph = graph_of(adapter, rows, layout, self.is_int8)
         except ExportError as error:
             self._failures[form] = f"it {error}"
             raise self.refusal(self._failures[form]) from error

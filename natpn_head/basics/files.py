@@ -9,19 +9,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import torch
 from safetensors.torch import save
 from torch import Tensor
 
 
 def savable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Copies the tensors to the CPU so that they share no memory, as safetensors requires."""
-    return {
-        name: tensor.detach()
-        .to("cpu", copy=True, memory_format=torch.contiguous_format)
-        .contiguous()
-        for name, tensor in tensors.items()
-    }
+    return {name: x.detach().to("cpu", copy=True).contiguous() for name, x in tensors.items()}
 
 
 def serialized(tensors: Mapping[str, Tensor]) -> bytes:

@@ -36,6 +36,11 @@ def check_same_width(width: int, fitted: int) -> None:
         )
 
 
+def check_pixels(size: tuple[int, int]) -> None:
+    if not 0 < size[0] * size[1] <= MAX_PIXELS:
+        raise ValueError(f"it has {size[0]} × {size[1]} pixels; the limit is {MAX_PIXELS:,}")
+
+
 def check_classes(count: int) -> None:
     if count > MAX_CLASSES:
         raise ValueError(

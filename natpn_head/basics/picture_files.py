@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from natpn_head.basics.limits import MAX_PIXELS
+from natpn_head.basics.limits import check_pixels
 
 
 def is_encoded_image(item: Any) -> bool:
@@ -37,8 +37,5 @@ def opened(item: Any) -> Iterator[Image.Image]:
 def opened_upright(item: Any) -> tuple[Image.Image, str | None]:
     """The loaded picture in its own mode, turned as its EXIF data says, and its file's format."""
     with opened(item) as image:
-        if not 0 < image.width * image.height <= MAX_PIXELS:
-            raise ValueError(
-                f"it has {image.width} × {image.height} pixels; the limit is {MAX_PIXELS:,}"
-            )
+        check_pixels(image.size)
         return ImageOps.exif_transpose(image), image.format

@@ -19,3 +19,4 @@ class Settings:
     patience: int | None = None
     learning_rate: float = 1e-3
     backbone_learning_rate: float | None = None
+    layout: str | None = None

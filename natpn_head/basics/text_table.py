@@ -1,5 +1,6 @@
-"""Small tables for the terminal."""
+"""Values as users see them: in small tables for the terminal, and in JSON."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,3 +23,16 @@ def format_value(value: Any) -> str:
 
 def _shortened(text: str) -> str:
     return text if len(text) <= MAX_CELL else f"{text[: MAX_CELL - 1]}…"
+
+
+def json_ready(value: Any) -> Any:
+    """The value in the types that strict JSON has: NaN and the infinities become None."""
+    if isinstance(value, dict):
+        return {str(name): json_ready(inner) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(json_ready, value))
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, bytes):
+        return f"({len(value)} bytes)"
+    return value if value is None or isinstance(value, str | int) else str(value)

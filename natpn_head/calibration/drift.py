@@ -1,6 +1,6 @@
 """The signals by which `drift` compares a batch with the calibration rows, and its result."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from natpn_head.basics.notices import require
 from natpn_head.calibration.two_sample import Signals, p_values
-from natpn_head.data.rows import STATISTICS, Reading, Scores, mean_over_positions, statistics_of
+from natpn_head.data.rows import STATISTICS, Reading, Scores, statistics_of
+from natpn_head.density.moments import group_means
 from natpn_head.families.base import Family
 
 MAX_DRIFT_ROWS, MAX_PREDICTION_COLUMNS, SKETCH_WIDTH = 2000, 64, 32
@@ -86,32 +87,28 @@ class Drift:
         return require("pandas", "pandas").DataFrame(self.to_records())
 
 
-def with_signals(scores: Scores, reading: Reading, sketching: Tensor) -> Scores:
-    """Adds what `drift` compares, one row per input. `sketching` projects the latent at random."""
-    latent = reading.latent.to(sketching.dtype).nan_to_num(0, 0, 0)
-    if reading.mask is not None:
-        latent = mean_over_positions(latent, reading.mask)
-    statistics = {field: getattr(reading, field) for field in STATISTICS.values()}
-    return replace(scores, sketch=latent @ sketching, **statistics)
+def signal_columns(reading: Reading, sketching: Tensor) -> dict[str, Tensor]:
+    """What `drift` needs of each item beside its outputs. `sketching` is a random projection."""
+    sketch = reading.latent.to(sketching.dtype).nan_to_num(0, 0, 0) @ sketching
+    return {"sketch": sketch} | {STATISTICS[name]: x for name, x in statistics_of(reading).items()}
 
 
 def signals_of(family: Family, scores: Scores) -> Signals:
-    """What `drift` compares of these inputs."""
-    predictions = family.members(scores.value).reshape(*scores.log_evidence.shape, -1).double()
+    """What `drift` compares: for each input, the mean over its items."""
+    predictions = family.members(scores.value).unsqueeze(-1).flatten(1).float()
     columns = predictions.shape[-1]
     if columns > MAX_PREDICTION_COLUMNS:
-        buckets = predictions.new_zeros(*predictions.shape[:-1], MAX_PREDICTION_COLUMNS)
+        buckets = predictions.new_zeros(len(scores), MAX_PREDICTION_COLUMNS)
         predictions = buckets.index_add(-1, torch.arange(columns) % buckets.shape[-1], predictions)
-    own = {"evidence": scores.log_evidence[..., None], "predictions": predictions}
-    if not family.labels.has_targets:
-        del own["predictions"]
-    if scores.mask is not None:
-        own = {name: mean_over_positions(values, scores.mask) for name, values in own.items()}
     assert scores.sketch is not None
     assert scores.keys is not None
-    signals = own | {"latent": scores.sketch} | statistics_of(scores)
-    blocks = {name: values.float().nan_to_num() for name, values in signals.items()}
-    return Signals(blocks, scores.keys, scores.groups)
+    own = {"evidence": scores.log_evidence[:, None], "predictions": predictions}
+    own |= {"latent": scores.sketch} | statistics_of(scores)
+    _, owners, counts = scores.owners.unique_consecutive(return_inverse=True, return_counts=True)
+    own = {name: values.float().nan_to_num() for name, values in own.items() if values.shape[1]}
+    blocks = {name: group_means(values, owners, len(counts)) for name, values in own.items()}
+    last, groups = counts.cumsum(0) - 1, scores.groups
+    return Signals(blocks, scores.keys[last], None if groups is None else groups[last])
 
 
 def compare(reference: Signals, batch: Signals, level: float, is_fresh: bool = True) -> Drift:

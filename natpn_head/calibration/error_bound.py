@@ -35,7 +35,7 @@ def design_effect(values: np.ndarray, clusters: np.ndarray) -> float:
         return 1.0
     clusters = np.unique(clusters, return_inverse=True)[1]
     # Where all values are equal, nothing shows how they cluster, so assume the worst.
-    gaps = np.ones(len(values)) if np.ptp(values) == 0 else values - values.mean()
+    gaps = np.ones(len(values)) if values.min() == values.max() else values - values.mean()
     effect = np.square(np.bincount(clusters, gaps)).sum() / np.square(gaps).sum()
     return max(round(float(effect), 6), 1.0)
 
@@ -43,11 +43,13 @@ def design_effect(values: np.ndarray, clusters: np.ndarray) -> float:
 def confidence_floor(
     confidence: np.ndarray, wrong: np.ndarray, max_error: float, clusters: np.ndarray | None = None
 ) -> float:
-    """Rows with a confidence above the result err at most `max_error` of the time."""
+    """The lowest confidence above which rows are wrong at most `max_error` of the time.
+
+    Raises, with the best budget within reach, if no such threshold can be proved.
+    """
     order = np.argsort(-confidence, kind="stable")
-    ranked = _Ranked(
-        confidence[order], wrong[order], order if clusters is None else clusters[order]
-    )
+    clusters = order if clusters is None else clusters[order]
+    ranked = _Ranked(confidence[order], wrong[order], clusters)
     accepted = _most_accepted(ranked, max_error)
     if accepted == 0:
         raise ValueError(_refusal(ranked, max_error))

@@ -4,13 +4,17 @@ import math
 from typing import Self
 
 import torch
+from scipy import stats
 from torch import Tensor
 
+from natpn_head.basics.limits import share
+from natpn_head.basics.notices import warn
 from natpn_head.basics.part import Part
 from natpn_head.calibration.drift import MAX_DRIFT_ROWS, signals_of
+from natpn_head.calibration.error_bound import design_effect
 from natpn_head.calibration.two_sample import Signals, design_effects
-from natpn_head.data.rows import Scores, at_most
-from natpn_head.families import Family
+from natpn_head.data.rows import Outputs, Scores, at_most
+from natpn_head.families.base import ClassFamily, Family
 from natpn_head.network import NO_EVIDENCE
 
 DECISIONS = ("accept", "unfamiliar", "ambiguous", "shifted")
@@ -25,9 +29,14 @@ MAX_REFERENCE_ROWS = 50_000
 ROUNDING = 5e-4
 
 
-def alarms_allowed(false_alarm: float, rows: int) -> int:
-    """The k for which a new row is among the k lowest with probability at most `false_alarm`."""
-    return math.floor(false_alarm * (rows + 1) + 1e-9)
+def alarms_allowed(false_alarm: float, rows: int, per_draw: float = 1.0) -> int:
+    """The k for which a new row is among the k lowest with probability at most `false_alarm`.
+
+    Where `per_draw` related rows are worth one independent draw, a new draw counts as that many
+    rows, as in conformal risk control. That never takes k from 1 to 0.
+    """
+    plain, related = (math.floor(false_alarm * (rows + x) - x + 1 + 1e-9) for x in (1, per_draw))
+    return max(related, min(plain, 1))
 
 
 def rows_needed(false_alarm: float) -> int:
@@ -35,13 +44,16 @@ def rows_needed(false_alarm: float) -> int:
 
 
 class Calibration(Part):
-    """`guaranteed` says that the rows were fresh ones given to `calibrate`, not cross-fitted.
+    """The scores of held-out rows, and the thresholds that they set.
 
-    Rows are ranked by their log evidence plus the allowance of their class, if that is rare.
-    `sharpening` multiplies a kept classifier's logits, so that its confidence is calibrated.
-    `doubt` is the deviation behind credible intervals, on the family's open scale.
-    `precision` is what the backbone computed in when the thresholds were set.
-    `design_effects` say, for each of drift's signals, how alike the rows of one group are.
+    `guaranteed` says that the rows were fresh ones given to `calibrate`, not those of a fit.
+
+    Rows are ranked by their log evidence, plus an offset if their class is rare. `sharpening`
+    multiplies a kept classifier's logits, so that its confidence is calibrated. `standard_error` is
+    that of a prediction, on the family's open scale, for credible intervals. `precision` is what
+    the backbone computed in when the thresholds were set. `design_effects` say, for each of drift's
+    signals, how alike the rows of one group are. `per_draw` is how many items of one input, or of
+    one group, are worth one independent draw.
     """
 
     name = "calibration"
@@ -50,8 +62,8 @@ class Calibration(Part):
     floors: Tensor  # for the evidence, the shift score and the confidence
     signals: Tensor  # (rows, sum of signal_widths)
     keys: Tensor | None  # (rows,): hashes of those rows' inputs
-    allowances: Tensor | None  # (2, C): allowances, and log rarities
-    doubt: Tensor | None  # (*shape)
+    class_offsets: Tensor | None  # (2, C): offsets of the log evidence, and log rarities
+    standard_error: Tensor | None  # (*shape)
     outcomes: Tensor | None  # (labelled rows, 2): the confidence, and 1 where the class was right
 
     def __init__(
@@ -64,20 +76,22 @@ class Calibration(Part):
         false_alarm: float,
         max_error: float | None = None,
         guaranteed: bool = False,
-        allowances: Tensor | None = None,
+        class_offsets: Tensor | None = None,
         sharpening: float | None = None,
-        doubt: Tensor | None = None,
+        standard_error: Tensor | None = None,
         outcomes: Tensor | None = None,
         precision: str | None = None,
         keys: Tensor | None = None,
         design_effects: list[tuple[str, float]] | None = None,
+        per_draw: float = 1.0,
     ) -> None:
         super().__init__()
-        self.design_effects = design_effects
+        self.design_effects, self.per_draw = design_effects, per_draw
         self.false_alarm, self.max_error, self.guaranteed = false_alarm, max_error, guaranteed
         self.signal_widths, self.sharpening, self.precision = signal_widths, sharpening, precision
-        self.keep(allowances=allowances, doubt=doubt, outcomes=outcomes, keys=keys)
-        self.keep(evidence=evidence, nonconformity=nonconformity, floors=floors, signals=signals)
+        self.keep(class_offsets=class_offsets, standard_error=standard_error, outcomes=outcomes)
+        self.keep(evidence=evidence, nonconformity=nonconformity, floors=floors)
+        self.keep(signals=signals, keys=keys)
 
     @classmethod
     def of(
@@ -85,28 +99,29 @@ class Calibration(Part):
         family: Family,
         scores: Scores,
         false_alarm: float = DEFAULT_FALSE_ALARM,
-        allowances: Tensor | None = None,
+        class_offsets: Tensor | None = None,
+        guaranteed: bool = False,
     ) -> Self:
+        """Sets thresholds on held-out scores. Only `guaranteed` ones allow for related items."""
         reference = Signals({}, torch.zeros(0, dtype=torch.long))
         if scores.sketch is not None:
-            reference = signals_of(family, scores).take(at_most(len(scores), MAX_DRIFT_ROWS))
+            reference = signals_of(family, scores)
+            reference = reference.take(at_most(len(reference), MAX_DRIFT_ROWS))
         blocks, effects = reference.blocks, design_effects(reference)
-        rows = scores.flat()
-        rows = rows.take(at_most(len(rows), MAX_REFERENCE_ROWS))
+        rows = scores.take(at_most(len(scores), MAX_REFERENCE_ROWS))
         labelled, targets = rows.with_labels()
         misses = torch.zeros(0)
         if len(targets):
             misses = family.nonconformity(labelled.estimate, labelled.log_evidence, targets)
-        evidence = _allowing(rows, allowances)
+        evidence = _with_class_offsets(rows, class_offsets)
+        scored = [(evidence, rows), (misses, labelled)] * guaranteed
+        per_draw = max([1.0, *(_per_draw(*own) for own in scored if len(own[0]))])
         # Whole ranks are shared out, so that the two signals together keep the rate exactly.
-        alarms = alarms_allowed(false_alarm, len(rows))
+        alarms = alarms_allowed(false_alarm, len(rows), per_draw)
         for_shift = 0 if rows.shift is None else round(SHIFT_SHARE * alarms)
         # Unreadable rows are flagged by their evidence, whatever is left for the shift signal.
         for_shift = min(for_shift, max(alarms - int((evidence < NO_EVIDENCE / 2).sum()) - 1, 0))
-        lowest = (
-            _kth_lowest(evidence, alarms - for_shift),
-            _kth_lowest(rows.shift, for_shift),
-        )
+        lowest = _kth_lowest(evidence, alarms - for_shift), _kth_lowest(rows.shift, for_shift)
         return cls(
             evidence.sort().values,
             misses.to(rows.log_evidence.dtype).sort(0).values,
@@ -114,7 +129,9 @@ class Calibration(Part):
             torch.cat(list(blocks.values()), 1) if blocks else torch.zeros(0),
             [(name, block.shape[1]) for name, block in blocks.items()],
             false_alarm,
-            allowances=allowances,
+            guaranteed=guaranteed,
+            per_draw=per_draw,
+            class_offsets=class_offsets,
             outcomes=_outcomes(family, labelled, targets),
             keys=reference.keys,
             design_effects=list(effects.items()) if effects else None,
@@ -122,54 +139,70 @@ class Calibration(Part):
 
     @classmethod
     def joined(cls, members: list["Calibration"]) -> Self:
-        """For added evidence, as if all members ranked inputs alike. If not, alarms are fewer."""
+        """An approximate calibration for an ensemble, whose evidence is the sum of its members'.
+
+        It assumes that all members rank inputs alike. Where they do not, false alarms are fewer.
+        """
         rows, floors = min(len(m.evidence) for m in members), members[0].floors.cpu().clone()
         ranks = torch.arange(1, rows + 1)
         each = [m.evidence.cpu()[ranks * (len(m.evidence) + 1) // (rows + 1) - 1] for m in members]
         evidence, floors[2] = torch.stack(each).logsumexp(0), NO_CONFIDENCE_FLOOR
         if rank := int((each[0] <= floors[0]).sum()):
             floors[0] = evidence[rank - 1]
-        return cls(
-            evidence,
-            torch.zeros(0),
-            floors,
-            torch.zeros(0),
-            [],
-            members[0].false_alarm,
-            allowances=members[0].on_cpu().allowances,
-            doubt=members[0].on_cpu().doubt,
-        )
+        first, nothing = members[0].on_cpu(), torch.zeros(0)
+        own = cls(evidence, nothing, floors, nothing, [], first.false_alarm)
+        return own.replace(class_offsets=first.class_offsets, standard_error=first.standard_error)
 
     def with_confidence_floor(self, floor: float) -> Self:
-        """Calls rows of no more confidence than this "ambiguous"."""
+        """A copy that calls rows "ambiguous" if their confidence is at most `floor`."""
         return self.replace(floors=torch.cat([self.floors[:2], self.floors.new_tensor([floor])]))
 
     def has_confidence_floor(self) -> bool:
         return bool(self.floors.tolist()[2] > NO_CONFIDENCE_FLOOR)
 
-    def familiarity(self, scores: Scores) -> Tensor:
-        """(1 + held-out rows with no more evidence)/(m + 1)."""
-        log_evidence = _allowing(scores, self.allowances)
+    def familiarity(self, scores: Outputs) -> Tensor:
+        """Each row's conformal p-value: its rank by evidence among the m held-out rows, over m + 1."""
+        log_evidence = _with_class_offsets(scores, self.class_offsets)
         if torch.compiler.is_exporting():  # ONNX has no sorted search
             below = (self.evidence <= log_evidence[..., None]).sum(-1)
         else:
             below = torch.searchsorted(self.evidence, log_evidence.contiguous(), right=True)
         return (1 + below).to(log_evidence.dtype) / (len(self.evidence) + 1)
 
-    def decide(self, scores: Scores, confidence: Tensor | None) -> Tensor:
-        """Indices into `DECISIONS`."""
+    def decide(self, scores: Outputs, confidence: Tensor | None) -> Tensor:
+        """Each row's decision, as an index into `DECISIONS`."""
         codes = torch.full_like(scores.log_evidence, ACCEPT, dtype=torch.long)
         if confidence is not None:
             codes = torch.where(confidence <= self.floors[2], AMBIGUOUS, codes)
         if scores.shift is not None:
             codes = torch.where(scores.shift < self.floors[1], SHIFTED, codes)
-        return torch.where(_allowing(scores, self.allowances) < self.floors[0], UNFAMILIAR, codes)
+        is_low = _with_class_offsets(scores, self.class_offsets) < self.floors[0]
+        return torch.where(is_low, UNFAMILIAR, codes)
 
     def conformal_bound(self, level: float) -> Tensor | None:
-        """The nonconformity that `level` of new rows stay within; None if the rows are too few."""
+        """The nonconformity that `level` of new rows stay within; None to trust the posterior."""
         rows = len(self.nonconformity)
-        rank = rows + 1 - alarms_allowed(1 - level, rows)
-        return self.nonconformity[max(rank, 1) - 1] if rank <= rows else None
+        if misses := alarms_allowed(1 - share("level", level), rows, self.per_draw):
+            return self.nonconformity[max(rows - misses, 0)] if rows else None
+        if rows:
+            warn(
+                f"Coverage of {level} takes {rows_needed(1 - level)} labelled calibration rows, and "
+                f"there are {rows}, so this {'excludes nothing' if self.guaranteed else 'is unchecked'}"
+                ". Calibrate on more rows, or lower the level."
+            )
+        return torch.tensor(math.inf) if rows and self.guaranteed else None
+
+    def set_members(self, family: Family, scores: Outputs, level: float) -> Tensor:
+        """A (..., C) mask of the labels in each set that holds the true one at this `level`."""
+        if not isinstance(family, ClassFamily):
+            raise ValueError("These targets have no classes; use interval(level).")
+        bound = self.conformal_bound(level)
+        own = (scores.estimate, scores.log_evidence)
+        inside = family.label_scores(*own) <= (-math.inf if bound is None else bound)
+        if bound is None:
+            rising, order = family.probs(*own).sort()
+            inside |= torch.empty_like(inside).scatter_(-1, order, rising.cumsum(-1) > 1 - level)
+        return inside
 
     def reference_signals(self) -> Signals:
         """The rows that `drift` compares a batch with."""
@@ -183,19 +216,27 @@ class Calibration(Part):
 
 
 def sharpened(estimate: Tensor, factor: float | None) -> Tensor:
-    """Log probabilities, at another temperature."""
+    """Rescales log probabilities by an inverse temperature, if there is one."""
     return estimate if factor is None else (factor * estimate).log_softmax(-1)
 
 
-def _allowing(scores: Scores, allowances: Tensor | None) -> Tensor:
-    if allowances is None:
+def _with_class_offsets(scores: Outputs, class_offsets: Tensor | None) -> Tensor:
+    """The log evidence, raised for the rows that would be of a rare class."""
+    if class_offsets is None:
         return scores.log_evidence
     # The likeliest class if all were equally common, since a rare one is seldom the prediction.
-    likeliest = (scores.estimate + allowances[1]).argmax(-1)
-    return scores.log_evidence + allowances[0][likeliest].to(scores.log_evidence.dtype)
+    likeliest = (scores.estimate + class_offsets[1]).argmax(-1)
+    return scores.log_evidence + class_offsets[0][likeliest].to(scores.log_evidence.dtype)
+
+
+def _per_draw(values: Tensor, rows: Scores) -> float:
+    """How many rows are worth one independent draw: the design effect of their values' ranks."""
+    ranks = stats.rankdata(values.reshape(len(rows), -1).amax(1).numpy())
+    return design_effect(ranks, rows.clusters().numpy())
 
 
 def _outcomes(family: Family, rows: Scores, targets: Tensor) -> Tensor | None:
+    """(rows, 2): some labelled rows' confidence, and 1 where they were right. None without classes."""
     some = at_most(len(rows), MAX_DRIFT_ROWS)
     rows = rows.take(some)
     confidence = family.confidence(family.probs(rows.estimate, rows.log_evidence))
@@ -205,6 +246,7 @@ def _outcomes(family: Family, rows: Scores, targets: Tensor) -> Tensor | None:
 
 
 def _kth_lowest(values: Tensor | None, k: int) -> float:
+    """The threshold under which a row is flagged: the k-th lowest of the held-out values."""
     # Unreadable rows are flagged even where there are too few rows to flag anything else.
     lowest = NO_EVIDENCE / 2
     if values is None or k == 0:

@@ -61,12 +61,9 @@ def p_values(
     keys, size = torch.cat([batch.keys, reference.keys]), len(batch)
     # An input has one value, though rounding, or the fit that held it out, gave it another.
     inverse = keys.unique(return_inverse=True)[1]
-    last = torch.zeros_like(keys).scatter_reduce(0, inverse, torch.arange(len(keys)), "amax")[
-        inverse
-    ]
-    blocks = [
-        _whitened_ranks(torch.cat([batch.blocks[x], reference.blocks[x]])[last]) for x in names
-    ]
+    last = torch.zeros_like(keys).scatter_reduce(0, inverse, torch.arange(len(keys)), "amax")
+    both = (torch.cat([batch.blocks[name], reference.blocks[name]]) for name in names)
+    blocks = [_whitened_ranks(block[last[inverse]]) for block in both]
     pooled, widths = torch.cat(blocks, 1), [block.shape[1] for block in blocks]
 
     own_share = len(reference) / len(keys)  # of the variance, the part that the batch causes
@@ -82,10 +79,8 @@ def p_values(
         clusters.append(_cluster_sums(contributions[:size], batch.groups))
         own_effects = torch.ones_like(effects)
     variances = own_share * own_effects + (1 - own_share) * REFERENCE_MARGIN * effects
-    widening, together = (
-        variances.sqrt().repeat_interleave(torch.tensor(widths)),
-        torch.cat(clusters),
-    )
+    widening = variances.sqrt().repeat_interleave(torch.tensor(widths))
+    together = torch.cat(clusters)
 
     def distances(sums: Tensor) -> Tensor:
         return torch.stack([block.square().sum(-1) for block in sums.split(widths, -1)], -1)

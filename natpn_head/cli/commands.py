@@ -12,18 +12,18 @@ from tqdm.auto import tqdm
 import natpn_head as natpn
 from natpn_head.basics.notices import require, warn
 from natpn_head.cli import output
-from natpn_head.cli.data import ANOMALY, Data
+from natpn_head.cli.data import Data
 from natpn_head.cli.files import STANDARD_INPUT
+from natpn_head.cli.flags import Flags
+from natpn_head.cli.good_examples import reader_for
 from natpn_head.cli.label_cells import label_columns
-from natpn_head.cli.layout import Layout
 from natpn_head.cli.maps import MapFolder
 from natpn_head.cli.sheets import Sheet
 from natpn_head.data.images import UnreadableImageError, open_image
 from natpn_head.encoding.batches import Pass
+from natpn_head.layouts.whole import WholeInputs
 from natpn_head.verbs.review import explain_traffic, read_traffic
 
-RESULTS = ("value", "confidence", "familiarity", "decision")
-ANOMALY_RESULTS = ("familiarity", "decision", "log_evidence")
 UNREADABLE = "unreadable"
 NEIGHBOURS = 3
 # Rows held at a time by `predict`: enough texts to sort by length, or a few batches of pictures.
@@ -31,72 +31,42 @@ TEXT_CHUNK, IMAGE_CHUNK = 1024, 256
 
 
 def fit(
-    name: str,
-    path: Path,
-    layout: Layout,
-    out: Path,
-    options: dict[str, Any],
-    cache_dir: Path | None,
-    batch_size: int,
-    device: str,
+    name: str, path: Path, flags: Flags, out: Path, options: dict[str, Any], cache_dir: Path | None
 ) -> None:
     """Fits a head and saves it. `options` are passed to `attach`."""
     check_paths(path, out, is_folder=True)
-    model = natpn.attach(name, **options).to(device)
-    data = data_for(model, path, layout, "train")
+    model = natpn.attach(name, backend=flags.backend or "torch", **options).to(flags.device)
+    data = data_for(model, path, flags, "train")
     inputs, labels = data.labelled(model.task, [], required=not options["keep_classifier"])
-    model.fit(
-        inputs,
-        labels,
-        groups=data.groups(),
-        ids=data.ids(),
-        batch_size=batch_size,
-        cache_dir=cache_dir,
-    )
+    named = {"groups": data.groups(), "ids": data.ids()}
+    model.fit(inputs, labels, batch_size=flags.batch_size, cache_dir=cache_dir, **named)
     model.save_pretrained(out)
     say(f"Fitted on {_counted(model, inputs)}, and saved in {out}.")
 
 
-def update(
-    head: str,
-    path: Path,
-    layout: Layout,
-    batch_size: int,
-    device: str,
-    backend: str | None,
-    backbone: str | None,
-) -> None:
-    model = open_head(head, backbone, device, backend, in_place=True)
-    data = data_for(model, path, layout, "train", Sheet)
+def update(head: str, path: Path, flags: Flags) -> None:
+    model = open_head(head, flags, in_place=True)
+    data = data_for(model, path, flags, "train", Sheet)
     if data.is_review or data.is_audit:
-        done = data.teach(model, batch_size)
+        done = data.teach(model)
         model.save_pretrained(head)
         say(f"Updated {head}: {done}.")
         return
     keeps_classifier = model._scorer().encoder.keeps_classifier
     inputs, labels = data.labelled(model.task, model.classes or [], required=not keeps_classifier)
-    model.update(inputs, labels, groups=data.groups(), ids=data.ids(), batch_size=batch_size)
+    model.update(inputs, labels, groups=data.groups(), ids=data.ids(), batch_size=flags.batch_size)
     model.save_pretrained(head)
     say(f"Updated {head} with {_counted(model, inputs)}.")
 
 
 def calibrate(
-    head: str,
-    path: Path,
-    layout: Layout,
-    false_alarm: float,
-    max_error: float | None,
-    batch_size: int,
-    device: str,
-    backend: str | None,
-    backbone: str | None,
+    head: str, path: Path, flags: Flags, false_alarm: float, max_error: float | None
 ) -> None:
-    model = open_head(head, backbone, device, backend, in_place=True)
-    data = data_for(model, path, layout, "validation")
+    model = open_head(head, flags, in_place=True)
+    data = data_for(model, path, flags, "validation")
     inputs, labels = data.labelled(model.task, model.classes or [], required=max_error is not None)
-    model.calibrate(
-        inputs, labels, false_alarm=false_alarm, max_error=max_error, batch_size=batch_size
-    )
+    rates = {"false_alarm": false_alarm, "max_error": max_error}
+    model.calibrate(inputs, labels, groups=data.groups(), batch_size=flags.batch_size, **rates)
     model.save_pretrained(head)
     errors = "" if max_error is None else f", and {max_error:.1%} errors among accepted inputs"
     say(
@@ -107,31 +77,25 @@ def calibrate(
 def predict(
     head: str,
     path: Path,
-    layout: Layout,
+    flags: Flags,
     out: Path | None,
-    batch_size: int,
-    device: str,
-    backend: str | None,
-    backbone: str | None,
     mark_truncated: bool,
     explains: bool,
     maps: Path | None,
 ) -> None:
     output.check_ending(out)
     check_paths(path, out)
-    model = open_head(head, backbone, device, backend)
-    data = data_for(model, path, layout)
-    results = RESULTS if model.task != ANOMALY else ANOMALY_RESULTS
-    interval = model._scorer().family.interval_columns * _has_intervals(model)
-    added = [*results, *interval, *["error"] * data.images]
+    model = open_head(head, flags, per_input=explains)
+    data = data_for(model, path, flags)
+    family = model._scorer().family
+    results = family.recorded[:4]  # the entropies are left to Python
+    added = [*results, *family.interval_columns, *["error"] * data.images]
     added += ["truncated"] * mark_truncated
     added += ["reason", "neighbours"] * explains
     folder = None
     if maps is not None:
         if not model._state().network.reads_patches():
-            raise ValueError(
-                f"--maps needs a head that was fitted on pictures with --task {ANOMALY}."
-            )
+            raise ValueError("--maps needs a head that was fitted on pictures with --task anomaly.")
         folder, added = MapFolder(maps, path, (item for _, item in data)), [*added, "map"]
     # A first reading finds every column, and any fault, before a single row is written.
     own: dict[str, None] = {}
@@ -151,7 +115,9 @@ def predict(
         tqdm(total=total, desc="Predicting", unit=" inputs", delay=1) as bar,
     ):
         while chunk := list(itertools.islice(rows, IMAGE_CHUNK if data.images else TEXT_CHUNK)):
-            found = _results(model, [item for _, item in chunk], data.images, batch_size, explains)
+            found = _results(
+                model, [item for _, item in chunk], data.images, flags.batch_size, explains
+            )
             for (record, item), result, number in zip(chunk, found, numbers, strict=False):
                 if folder is not None and "source" in result:
                     # One at a time, since maps are as large as their pictures.
@@ -163,27 +129,14 @@ def predict(
             bar.update(len(chunk))
 
 
-def report(
-    head: str,
-    path: Path,
-    layout: Layout,
-    unfamiliar: Path | None,
-    out: Path,
-    batch_size: int,
-    device: str,
-    backend: str | None,
-    backbone: str | None,
-) -> None:
+def report(head: str, path: Path, flags: Flags, unfamiliar: Path | None, out: Path) -> None:
     check_paths(path, out)
     require("matplotlib", "report")
-    model = open_head(head, backbone, device, backend)
-    data, labels, others = data_for(model, path, layout, "test"), None, list[Any]()
-    if model.task == ANOMALY:
-        inputs, others = data.good_and_other()
-    else:
-        inputs, labels = data.labelled(model.task, model.classes or [], required=True)
-    others += [] if unfamiliar is None else data_for(model, unfamiliar, layout).inputs()
-    evaluation = model.evaluate(inputs, labels, others or None, batch_size=batch_size)
+    model = open_head(head, flags)
+    data = data_for(model, path, flags, "test")
+    inputs, labels, others = data.for_report(model.task, model.classes or [])
+    others += [] if unfamiliar is None else data_for(model, unfamiliar, flags).inputs()
+    evaluation = model.evaluate(inputs, labels, others or None, batch_size=flags.batch_size)
     evaluation.save_html(out)
     print(evaluation.verdict)
 
@@ -199,6 +152,7 @@ def export(head: str, out: Path, backbone: str | None) -> None:
 def _results(
     model: Any, items: list[Any], images: bool, batch_size: int, explains: bool
 ) -> list[dict[str, Any]]:
+    """One dict of results per input. An unreadable picture gets an error in place of a prediction."""
     failures = {}
     for place, item in enumerate(items if images else []):
         try:
@@ -215,42 +169,42 @@ def _results(
     found = prediction.to_records()
     for row, is_cut in enumerate(prediction.truncated.tolist()):
         found[row] |= {"truncated": is_cut, "source": (prediction, row)}
-    if found and _has_intervals(model):
+    if found and model._scorer().family.interval_columns:
         for record, interval in zip(found, prediction._interval_records(), strict=True):
             record |= interval
     if explains:
-        for record, why in zip(
-            found, explain_traffic(model._scorer(), traffic, NEIGHBOURS), strict=True
-        ):
+        reasons = explain_traffic(model._scorer(), traffic, NEIGHBOURS)
+        for record, why in zip(found, reasons, strict=True):
             record |= {"reason": why.reason, "neighbours": "; ".join(map(str, why.neighbours))}
     remaining = iter(found)
     return [failures.get(place) or next(remaining) for place in range(len(items))]
 
 
-def _has_intervals(model: Any) -> bool:
-    return model.classes is None and model.task != ANOMALY
+def open_head(head: str, flags: Flags, in_place: bool = False, per_input: bool = False) -> Any:
+    """Loads a model or a head. `in_place` says that it will be saved over, so it must be a folder.
 
-
-def open_head(
-    head: str, backbone: str | None, device: str, backend: str | None = None, in_place: bool = False
-) -> Any:
+    `per_input` says that a table will give one reason or finding for each input.
+    """
     if in_place and not Path(head).is_dir():
         raise FileNotFoundError(f"There is no folder {head}. Give one that natpn fit wrote.")
-    model = natpn.load(head, backbone, backend=backend)
+    model = natpn.load(head, flags.backbone, backend=flags.backend)
     if not isinstance(model, natpn.NatPNModel | natpn.NatPNHead):
         raise ValueError(f"{head} is an ensemble, so it is for use from Python.")
-    return model.to(device)
+    if per_input and not isinstance(model._scorer().layout, WholeInputs):
+        raise ValueError(f"{head} predicts per token or pixel, so review it from Python.")
+    return model.to(flags.device)
 
 
 def data_for(
-    model: Any, path: Path, layout: Layout, split: str | None = None, reader: type[Data] = Data
+    model: Any, path: Path, flags: Flags, split: str | None = None, reader: type[Data] = Data
 ) -> Any:
     """Reads `path` as the kind of input that the model takes: texts, pictures or numbers."""
+    reader = reader_for(model, reader)
     columns = None if model._head is None else model._head.columns
     if columns or isinstance(model, natpn.NatPNHead):
-        named = label_columns(layout.text_column, []) if layout.text_column else columns
-        return reader(path, replace(layout, features=named or []), False, split)
-    return reader(path, layout, model._adapter.takes_images(), split)
+        named = label_columns(flags.text_column, []) if flags.text_column else columns
+        return reader(path, replace(flags, features=named or []), False, split)
+    return reader(path, flags, model._adapter.takes_images(), split)
 
 
 def check_paths(data: Path, out: Path | None, is_folder: bool = False) -> None:
@@ -269,7 +223,7 @@ def check_paths(data: Path, out: Path | None, is_folder: bool = False) -> None:
 
 
 def free_name(name: str, added: list[str], own: dict[str, None]) -> str:
-    """An input's column keeps its cells, under another name, where we add one of the same name."""
+    """A name for an input's column that clashes with none that we add: "input_" goes before it."""
     free = name
     while free in added or (free != name and free in own):
         free = f"input_{free}"

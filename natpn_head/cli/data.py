@@ -1,6 +1,5 @@
 """A data file or folder as a model's inputs and labels."""
 
-import itertools
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -12,38 +11,39 @@ from typing import Any
 from natpn_head.basics.limits import MAX_FIELD
 from natpn_head.basics.notices import listed, warn
 from natpn_head.cli import label_cells
+from natpn_head.cli.cells import ErrorCell, Record, folded, is_blank
+from natpn_head.cli.flags import Flags
 from natpn_head.cli.folders import FOLDER_LABEL, IMAGE_COLUMN
-from natpn_head.cli.layout import ErrorCell, Layout, Record, folded, is_blank
 from natpn_head.cli.records import Records
 from natpn_head.cli.tables import ANY_COLUMNS
 from natpn_head.data.images import UnreadableImageError, open_image
 
 PAIR_COLUMN = "text_pair"
-ANOMALY = "anomaly"
-# What inspection data sets call the folder, or the label, of their good examples.
-GOOD = ("good", "ok", "normal")
 GAPS = ("", "none", "nan", "na", "n/a", "null")  # how tables spell a missing number
 
 
 class Data:
     """The rows of a file or a folder. Of a folder that holds splits, only `split` is read."""
 
-    def __init__(self, path: Path, layout: Layout, images: bool, split: str | None = None) -> None:
-        self._layout, self.images = layout, images
-        self._input = self.input_column = layout.text_column or ("image" if images else "text")
-        self._label = layout.label_column or "label"
-        inputs = [self._input] if layout.features is None else layout.features or [ANY_COLUMNS]
+    # What a person is asked to type in a table's label column.
+    what_to_type = "a class"
+
+    def __init__(self, path: Path, flags: Flags, images: bool, split: str | None = None) -> None:
+        self._flags, self.images = flags, images
+        self._input = self.input_column = flags.text_column or ("image" if images else "text")
+        self._label = flags.label_column or "label"
+        inputs = [self._input] if flags.features is None else flags.features or [ANY_COLUMNS]
         labels = [self._label, *label_cells.label_columns(self._label, [])]
-        self._records = Records(path, [*inputs, *labels], layout.encoding, split)
+        self._records = Records(path, [*inputs, *labels], flags.encoding, split)
         self.name = self._records.name
         if self._records.is_folder:
             if not images:
                 raise ValueError(f"{path} is a folder, but this model does not take images.")
             self._input, self._label = IMAGE_COLUMN, FOLDER_LABEL
-        pair = [] if images or layout.features is not None else [layout.pair_column or PAIR_COLUMN]
-        if layout.pair_column and not pair:
+        pair = [] if images or flags.features is not None else [flags.pair_column or PAIR_COLUMN]
+        if flags.pair_column and not pair:
             raise ValueError("--pair-column is for texts, which this model does not take.")
-        others = [*labels, *pair, self._label, layout.id_column, layout.group_column]
+        others = [*labels, *pair, self._label, flags.id_column, flags.group_column]
         self._other_columns = {folded(name) for name in others if name}
 
     def __iter__(self) -> Iterator[tuple[Record, Any]]:
@@ -65,15 +65,15 @@ class Data:
 
     def ids(self) -> list[Any] | None:
         """The id of each of `inputs`, as typed; None without --id-column."""
-        return self._keys(self._layout.id_column, "--id-column")
+        return self._keys(self._flags.id_column, "--id-column")
 
     def id_of(self, record: Record) -> Any:
-        column = self._layout.id_column
+        column = self._flags.id_column
         return None if column is None else key_of(record, column, "--id-column")
 
     def groups(self) -> list[str] | None:
         """The group of each of `inputs`; None without --group-column."""
-        keys = self._keys(self._layout.group_column, "--group-column")
+        keys = self._keys(self._flags.group_column, "--group-column")
         return keys and list(map(str, keys))
 
     def _keys(self, column: str | None, flag: str) -> list[Any] | None:
@@ -81,53 +81,28 @@ class Data:
 
     def labelled(self, task: str, known: list[Any], required: bool) -> tuple[list[Any], Any]:
         """All inputs, checked, and their labels, or None if there are none."""
-        if task == ANOMALY:
-            good, other = self.good_and_other()
-            if other:
-                raise ValueError(
-                    f"{self.name} also holds {len(other):,} inputs whose label is not good. Give "
-                    "only the good ones, such as their sub-folder."
-                )
-            return good, None
         records, inputs = self._rows
         cells = [(record.place, self._label_of(record)) for record in records]
         is_filled = any(value is not None for _, value in cells)
-        if not is_filled and not required and self._layout.label_column is None:
+        if not is_filled and not required and self._flags.label_column is None:
             return inputs, None
         if not is_filled and self._records.is_folder:
             raise ValueError(
                 f"{self.name} needs one sub-folder of images per class. If it holds only good "
-                f"examples, use --task {ANOMALY}."
+                "examples, use --task anomaly."
             )
         if not is_filled:
-            advice = f"--label-column. If it holds only good examples, use --task {ANOMALY}"
+            advice = "--label-column. If it holds only good examples, use --task anomaly"
             cell_of(records[0], self._label, advice)  # raises if there is no such column
         if not required and all(is_blank(value) for _, value in cells):
             return inputs, None
         if names := self._records.class_names(self._label):
             return inputs, label_cells.named_labels(cells, names, task, known, required)
-        return inputs, label_cells.parse_labels(cells, task, known, self._layout.decimal)
+        return inputs, label_cells.parse_labels(cells, task, known, self._flags.decimal)
 
-    def good_and_other(self) -> tuple[list[Any], list[Any]]:
-        """The inputs that are labelled good, and the rest. Without such a label, all are good."""
-        records, inputs = self._rows
-        names = self._records.class_names(self._label)
-        cells = [cell_of(record, self._label) for record in records]
-        cells = [dict(enumerate(names)).get(x, x) for x in cells] if names else cells
-        labels = [None if is_blank(cell) else folded(str(cell)) for cell in cells]
-        if self._records.is_folder:  # as in Images/Normal and Images/Anomaly
-            folders = [{*map(folded, Path(record.place).parent.parts)} for record in records]
-            words = {*GOOD} - set.intersection(*folders)
-            if any(deeper := [min(own & words, default=None) for own in folders]):
-                labels = [word or label for word, label in zip(deeper, labels, strict=True)]
-        kinds = sorted({label for label in labels if label is not None})
-        if not {*kinds} & {*GOOD}:
-            if len(kinds) > 1:
-                warn(f"{self.name} has the labels {listed(kinds)}, and all are taken to be good.")
-            return inputs, []
-        is_good = [label in (None, *GOOD) for label in labels]
-        others = [item for item, good in zip(inputs, is_good, strict=True) if not good]
-        return list(itertools.compress(inputs, is_good)), others
+    def for_report(self, task: str, known: list[Any]) -> tuple[list[Any], Any, list[Any]]:
+        """The familiar inputs, their labels, and the inputs that should be flagged."""
+        return *self.labelled(task, known, required=True), []
 
     def _label_of(self, record: Record) -> Any:
         """The label's cell, or a list of cells where --label-column names several."""
@@ -139,6 +114,7 @@ class Data:
 
     @cached_property
     def _rows(self) -> tuple[list[Record], list[Any]]:
+        """All records and their inputs, checked. Blank rows are left out, with a warning."""
         records, inputs, unreadable, blank = [], [], [], []
         for record, item in self:
             if len(record.cells) == 1 and all(map(is_blank, record.cells.values())):
@@ -167,8 +143,8 @@ class Data:
     @cached_property
     def features(self) -> list[str] | None:
         """The input columns of a head on numbers. If it has no names, all that no flag claims."""
-        if self._layout.features != []:
-            return self._layout.features
+        if self._flags.features != []:
+            return self._flags.features
         first = next((record.cells for record in self._records), {})
         names = [name for name in first if folded(name) not in self._other_columns]
         if any(re.fullmatch(r"[-+\d.,e]*\d *", x) and x != str(n) for n, x in enumerate(names)):
@@ -183,9 +159,10 @@ class Data:
     @cached_property
     def _mark(self) -> str:
         rows = ((record.place, self._feature_cells(record)) for record in self._records)
-        return self._layout.decimal or label_cells.decimal_mark(rows)
+        return self._flags.decimal or label_cells.decimal_mark(rows)
 
     def _input_of(self, record: Record) -> Any:
+        """A record's input: its text or pair of texts, its picture or its numbers."""
         if self.features is not None:
             cells = [
                 nan if str(x).strip().lower() in GAPS else x for x in self._feature_cells(record)
@@ -201,7 +178,7 @@ class Data:
         if self.images:
             is_relative = isinstance(value, str) and not self._records.is_folder
             return self._records.path.parent / value.strip() if is_relative else value
-        column = self._layout.pair_column
+        column = self._flags.pair_column
         pair = cell_of(record, column or PAIR_COLUMN, column and "--pair-column")
         text = _text(record, value)
         return text if is_blank(pair) else {"text": text, PAIR_COLUMN: _text(record, pair)}

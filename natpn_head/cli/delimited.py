@@ -8,8 +8,8 @@ from typing import Any
 from natpn_head.basics.limits import MAX_FIELD
 from natpn_head.basics.notices import warn
 from natpn_head.cli import tables
+from natpn_head.cli.cells import Record
 from natpn_head.cli.files import DataFile
-from natpn_head.cli.layout import Record
 
 SEPARATORS = (",", ";", "\t", "|")
 # Stands for "no separator" in a file of one column, whose texts may hold any of the real ones.

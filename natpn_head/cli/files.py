@@ -68,9 +68,8 @@ class DataFile:
         # Lines of plain ASCII fit every code page, and would drown the few that tell.
         telling = b"".join(x for x in sample.splitlines(True) if not x.isascii() or b"\0" in x)
         telling = telling.replace(b"\xa3\xe1", b"\xa1\xe1")  # chardet's Big5 lacks Windows' €
-        guess = chardet.detect(
-            telling, max_bytes=SAMPLE_BYTES, include_encodings=UNICODE + CODE_PAGES
-        )
+        allowed = UNICODE + CODE_PAGES
+        guess = chardet.detect(telling, max_bytes=SAMPLE_BYTES, include_encodings=allowed)
         found = "cp950" if guess["encoding"] == "Big5" else guess["encoding"] or "utf-8"
         if not found.lower().startswith("utf"):
             found = found if guess["confidence"] > LEAST_CONFIDENCE else CODE_PAGES[0]

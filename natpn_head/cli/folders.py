@@ -8,7 +8,7 @@ from pathlib import Path
 from PIL import Image
 
 from natpn_head.basics.notices import listed, warn
-from natpn_head.cli.layout import Record
+from natpn_head.cli.cells import Record
 
 IMAGE_COLUMN, FOLDER_LABEL = "path", "label"
 LITTER = ("thumbs.db", "desktop.ini", "__macosx")
@@ -58,14 +58,13 @@ def _subfolders(folder: Path) -> list[Path]:
 
 
 def _pictures(root: Path, depth: int) -> Iterator[Record]:
-    """A picture's label is the folder that it is under, `depth` levels below `root`."""
+    """Yields the pictures under `root`. Each one's label is its folder, `depth` levels down."""
     endings, others = {*Image.registered_extensions(), *OTHER_PICTURES} - {*NOT_PICTURES}, []
     visited = set()
     for folder, subfolders, files in os.walk(root, followlinks=True, onerror=_raise):
         visited.add(Path(folder).resolve())
-        subfolders[:] = sorted(
-            n for n in subfolders if _is_shown(n) and Path(folder, n).resolve() not in visited
-        )
+        shown = sorted(filter(_is_shown, subfolders))
+        subfolders[:] = [name for name in shown if Path(folder, name).resolve() not in visited]
         if {"test", "images"} & {*map(str.lower, subfolders)}:
             for name in [name for name in subfolders if name.lower() in MASKS]:
                 subfolders.remove(name)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from natpn_head.basics.notices import listed, warn
-from natpn_head.cli.layout import folded, is_blank
+from natpn_head.cli.cells import folded, is_blank
 from natpn_head.families import families_for
 from natpn_head.labels import LabelSets
 from natpn_head.labels.names import Numbered
@@ -41,7 +41,7 @@ VECTOR = re.compile(r"(?:\w+\(?)?[\[({]([^\[\](){}]*)[\])}](?:[^()]*\))?", re.DO
 
 
 def parse_labels(cells: list[Cell], task: str, known: list[Any], decimal: str | None) -> list[Any]:
-    """`known` are a head's classes so far; cells that spell one of them become it."""
+    """Reads a column of cells as the task's labels. A cell that spells a `known` class becomes it."""
     kind = families_for(task)[0].labels
     if issubclass(kind, LabelSets):
         lists = [[(place, label) for label in _split(value)] for place, value in cells]
@@ -66,7 +66,7 @@ def parse_labels(cells: list[Cell], task: str, known: list[Any], decimal: str | 
 def named_labels(
     cells: list[Cell], names: list[str], task: str, known: list[Any], required: bool
 ) -> list[Any] | None:
-    """From numbers that stand for `names`, and −1 for no label."""
+    """Reads a column of numbers that stand for `names`, with −1 for no label."""
     if not families_for(task)[0].labels.has_classes:
         return parse_labels([(place, None if x == -1 else x) for place, x in cells], task, [], None)
     if not required and all(value in (None, -1) for _, value in cells):
@@ -90,7 +90,7 @@ def label_columns(column: str, present: Iterable[str]) -> list[str]:
 
 
 def _split(value: Any) -> list[Any]:
-    """A list as JSON, Python, NumPy, R or PostgreSQL writes it, or labels with a separator."""
+    """Splits a cell into labels. It may be a list as JSON, Python, NumPy, R or PostgreSQL writes it."""
     if not isinstance(value, str):
         return value if isinstance(value, list) else [] if is_blank(value) else [value]
     text = value.strip()

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import math
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ from typing import Any, TextIO
 
 from natpn_head.basics.files import replacing
 from natpn_head.basics.notices import require
+from natpn_head.basics.text_table import json_ready
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 JSON_ENDINGS = (".jsonl", ".ndjson")
@@ -72,24 +72,11 @@ def _append(sheet: Any, values: list[Any]) -> None:
 
 
 def _write_json(file: TextIO, ascii_only: bool, row: dict[str, Any]) -> None:
-    file.write(json.dumps(_plain(row), ensure_ascii=ascii_only) + "\n")
-
-
-def _plain(value: Any) -> Any:
-    """The value in the types that strict JSON has."""
-    if isinstance(value, dict):
-        return {str(name): _plain(inner) for name, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if isinstance(value, bytes):
-        return f"({len(value)} bytes)"
-    return value if value is None or isinstance(value, str | int) else str(value)
+    file.write(json.dumps(json_ready(row), ensure_ascii=ascii_only) + "\n")
 
 
 def _flat(value: Any) -> Any:
-    value = _plain(value)
+    value = json_ready(value)
     return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
 
 

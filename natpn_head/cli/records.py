@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from natpn_head.basics.notices import require
+from natpn_head.cli.cells import Record, Typed, folded
 from natpn_head.cli.delimited import read_delimited
 from natpn_head.cli.files import DataFile
 from natpn_head.cli.folders import read_folder
-from natpn_head.cli.layout import Record, Typed, folded
 from natpn_head.cli.workbooks import read_workbook
+from natpn_head.data.parquet import class_names
 
 JSON_FIX = "Write one JSON object on each line."
 
@@ -51,13 +52,10 @@ class Records:
         if self.is_folder or READERS[self._file.ending] is not _parquet:
             return None
         with self._file.bytes() as contents:
-            notes = require("pyarrow.parquet", "parquet").read_schema(contents).metadata or {}
-        features = json.loads(notes.get(b"huggingface", "{}")).get("info", {}).get("features", {})
-        feature: Any = next(
-            (x for name, x in features.items() if folded(name) == folded(column)), {}
+            schema = require("pyarrow.parquet", "parquet").read_schema(contents)
+        return class_names(
+            schema, next((x for x in schema.names if folded(x) == folded(column)), "")
         )
-        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
-        return feature.get("names") if feature.get("_type") == "ClassLabel" else None
 
 
 def _json_lines(file: DataFile, _: list[str]) -> Iterator[Record]:

@@ -1,49 +1,32 @@
 """`natpn review` and `natpn audit`: tables of rows for a person to look at and to label."""
 
 import os
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from natpn_head.basics.notices import warn
 from natpn_head.cli import output
+from natpn_head.cli.cells import Record, folded, is_blank
 from natpn_head.cli.commands import NEIGHBOURS, check_paths, data_for, free_name, open_head, say
-from natpn_head.cli.data import ANOMALY, Data
-from natpn_head.cli.layout import Layout, Record, folded, is_blank
+from natpn_head.cli.data import Data
+from natpn_head.cli.flags import Flags
+from natpn_head.cli.good_examples import reader_for
 from natpn_head.cli.sheets import AUDITED, REVIEWED
 from natpn_head.data.images import UnreadableImageError, open_image
 from natpn_head.encoding.batches import Pass
-from natpn_head.review.selection import worth_a_look
 from natpn_head.verbs.audit import positions_of_rows
-from natpn_head.verbs.review import discover_in, explain_traffic, read_traffic, rows_to_compare
+from natpn_head.verbs.workflow import cases_to_review
 
 
-def review(
-    head: str,
-    path: Path,
-    layout: Layout,
-    out: Path,
-    most: int,
-    batch_size: int,
-    device: str,
-    backend: str | None,
-    backbone: str | None,
-) -> None:
+def review(head: str, path: Path, flags: Flags, out: Path, most: int) -> None:
     output.check_ending(out)
     check_paths(path, out)
-    model = open_head(head, backbone, device, backend)
-    scorer, data = model._scorer(), data_for(model, path, layout)
-    sample = rows_to_compare(scorer, "review")
+    model = open_head(head, flags, per_input=True)
+    data, table = data_for(model, path, flags), []
     records, inputs = _usable(data)
-    # One pass of the backbone serves discover, select and explain.
-    source, traffic = read_traffic(scorer, inputs, "review", Pass(batch_size, True))
-    found = discover_in(traffic, sample, partial(scorer.encoder.display, source))
-    rows = worth_a_look(traffic, sample, found, most)
-    table = []
-    for row, why in zip(
-        rows.tolist(), explain_traffic(scorer, traffic.take(rows), NEIGHBOURS), strict=True
-    ):
-        group = found[found.groups[row]] if found.groups[row] >= 0 else None
+    run = Pass(flags.batch_size, True)
+    cases, found = cases_to_review(model._scorer(), inputs, most, NEIGHBOURS, run)
+    for row, why, group in cases:
         cells = {"value": why.value, "decision": why.decision, "reason": why.reason}
         cells |= {"neighbours": "; ".join(map(str, why.neighbours))}
         if group is not None:
@@ -53,17 +36,17 @@ def review(
     print(found if found else "There are no new groups.")
     say(
         f"Wrote {len(table):,} of {len(inputs):,} rows to {out}. In its label column, type "
-        f'{_what_to_type(model)} or "junk", or nothing; then run: natpn update {head} {out}'
+        f'{data.what_to_type} or "junk", or nothing; then run: natpn update {head} {out}'
     )
 
 
-def audit(head: str, path: Path | None, layout: Layout, out: Path, backbone: str | None) -> None:
+def audit(head: str, path: Path | None, flags: Flags, out: Path) -> None:
     output.check_ending(out)
     check_paths(path or Path(), out)
-    model = open_head(head, backbone, "cpu")
+    model = open_head(head, flags, per_input=True)
     own: dict[Any, dict[str, Any]] = {}
     if path is not None:
-        data = data_for(model, path, layout, "train")
+        data = data_for(model, path, flags, "train")
         records, inputs = _usable(data)
         places = positions_of_rows(model._scorer(), inputs)
         if not places:
@@ -74,23 +57,18 @@ def audit(head: str, path: Path | None, layout: Layout, out: Path, backbone: str
         if row.problem:
             values = (row.id, row.problem, round(row.score, 3), row.label, row.suggestion)
             table.append((own.get(row.id, {}), dict(zip(["id", *AUDITED], values, strict=True))))
-    _write(out, ["id"], _input_column(model, layout), table, [*AUDITED, "label"])
+    _write(out, ["id"], _input_column(model, flags), table, [*AUDITED, "label"])
     print(found)
     say(
-        f"Wrote {len(table):,} rows to {out}. In its label column, type {_what_to_type(model)}, "
-        f'"junk" or "drop", '
-        f"or nothing; then run: natpn update {head} {out}"
+        f"Wrote {len(table):,} rows to {out}. In its label column, type {reader_for(model).what_to_type}, "
+        f'"junk" or "drop", or nothing; then run: natpn update {head} {out}'
     )
 
 
-def _input_column(model: Any, layout: Layout) -> str:
+def _input_column(model: Any, flags: Flags) -> str:
     """The column by which `update` finds the header of a table that shows no inputs."""
     images = hasattr(model, "_adapter") and model._adapter.takes_images()
-    return layout.text_column or (model._state().columns or ["image" if images else "text"])[0]
-
-
-def _what_to_type(model: Any) -> str:
-    return '"good"' if model.task == ANOMALY else "a class"
+    return flags.text_column or (model._state().columns or ["image" if images else "text"])[0]
 
 
 def _usable(data: Data) -> tuple[list[Record], list[Any]]:

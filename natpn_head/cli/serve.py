@@ -7,13 +7,16 @@ import typer
 
 import natpn_head as natpn
 from natpn_head.basics.notices import require
-from natpn_head.cli.app import Backbone, Backend, Device, Head
+from natpn_head.cli.app import OPENING, Head
+from natpn_head.cli.flags import Flags, with_flags
 from natpn_head.serving.options import MEGABYTE, Options
 
 TOKEN = "NATPN_SERVE_TOKEN"
 
 
+@with_flags(*OPENING)
 def serve(
+    flags: Flags,
     head: Head,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
     host: Annotated[
@@ -22,9 +25,6 @@ def serve(
     token: Annotated[
         str | None, typer.Option(help=f"A bearer token that requests must carry. [env: {TOKEN}]")
     ] = None,
-    batch_size: Annotated[
-        int, typer.Option(min=1, help="The most inputs in one pass of the backbone.")
-    ] = Options.batch_size,
     max_body: Annotated[
         int, typer.Option(min=1, metavar="MB", help="The largest request.")
     ] = Options.max_body // MEGABYTE,
@@ -34,9 +34,6 @@ def serve(
     drift_window: Annotated[
         int, typer.Option(min=0, help="How many recent inputs to keep for drift; 0 keeps none.")
     ] = Options.drift_window,
-    backend: Backend = None,
-    device: Device = "cpu",
-    backbone: Backbone = None,
     keep_alive: Annotated[
         int, typer.Option(min=1, metavar="SECONDS", help="How long an idle connection stays open.")
     ] = Options.keep_alive_seconds,
@@ -46,20 +43,13 @@ def serve(
 ) -> None:
     """Answer POST /predict over HTTP."""
     token = os.environ.get(TOKEN) if token is None else token
-    options = Options(
-        token,
-        batch_size,
-        max_body * MEGABYTE,
-        max_queue,
-        drift_window,
-        keep_alive_seconds=keep_alive,
-        stop_seconds=stop_timeout,
-    )
+    limits = (flags.batch_size, max_body * MEGABYTE, max_queue, drift_window)
+    options = Options(token, *limits, keep_alive_seconds=keep_alive, stop_seconds=stop_timeout)
     for module in ("fastapi", "prometheus_client", "uvicorn"):
         require(module, "serve")
     from natpn_head.serving import server
 
     with server.reserve(host, port) as listener:  # before the slow work
         with server.without_workers():
-            model = natpn.load(head, backbone, backend=backend).to(device)
+            model = natpn.load(head, flags.backbone, backend=flags.backend).to(flags.device)
         server.run(model, listener, options)

@@ -1,12 +1,16 @@
 """Reads back the tables that `natpn review` and `natpn audit` wrote, once a person has filled them in."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-from natpn_head.cli.data import ANOMALY, GOOD, Data, cell_of, has_column, key_of
+from natpn_head.cli.cells import Record, folded, is_blank
+from natpn_head.cli.data import Data, cell_of, has_column, key_of
 from natpn_head.cli.label_cells import parse_labels
-from natpn_head.cli.layout import Record, folded, is_blank
 from natpn_head.cli.output import FORMULA
+from natpn_head.encoding.batches import Pass
+from natpn_head.verbs.fit import Request
+from natpn_head.verbs.workflow import with_answers
 
 REVIEWED = ["value", "decision", "group", "keywords", "reason", "neighbours"]
 AUDITED = ["problem", "score", "old_label", "suggestion"]
@@ -37,27 +41,23 @@ class Sheet(Data):
             return super().__iter__()
         return ((record, self._input_of(record)) for record in self.marked(None))
 
-    def teach(self, model: Any, batch_size: int) -> str:
+    def teach(self, model: Any) -> str:
         """Applies one of our tables to the model, and says what that did."""
         self._classes = {folded(str(name)) for name in model.classes or []}
-        if self._layout.label_column is not None and folded(self._label) != "label":
+        if self._flags.label_column is not None and folded(self._label) != "label":
             raise ValueError(f"{self.name} is filled in under label; leave out --label-column.")
         labelled, junk, dropped = (len(self.marked(mark)) for mark in (None, JUNK, DROP))
         if not labelled + junk + dropped * self.is_audit:
             raise ValueError(f"No label is filled in in {self.name}. Type some, and save it.")
-        if model.task == ANOMALY:
-            self._require_good()
-        known, strays = model.classes or [], self.strays() or None
-        if self.is_audit:
-            if model.task != ANOMALY:
-                model.relabel(self.corrections(model.task, known))
-            model.forget(self.dropped_ids())
+        known, scorer = model.classes or [], model._scorer()
+        corrections, dropped_ids = self.corrections(model.task, known), self.dropped_ids()
+        run = Pass(self._flags.batch_size, True)
+        added = Request(scorer.source([]), run, unfamiliar=self.strays() or None)
         if self.is_review and labelled:
             inputs, labels = self.labelled(model.task, known, required=True)
-            options = {"groups": self.groups(), "ids": self.ids(), "batch_size": batch_size}
-            model.update(inputs, labels, unfamiliar=strays, **options)
-        elif strays:
-            model.update([], [], unfamiliar=strays, batch_size=batch_size)
+            given = {"labels": labels, "groups": self.groups(), "ids": self.ids()}
+            added = replace(added, source=scorer.source(inputs), **given)
+        model._head = with_answers(scorer, corrections, dropped_ids, added)
         return (
             f"{labelled:,} labels, {junk:,} rows of junk" + f", {dropped:,} dropped" * self.is_audit
         )
@@ -80,11 +80,8 @@ class Sheet(Data):
 
     def strays(self) -> list[Any]:
         """The inputs of the rows marked as junk, as far as the table has them."""
-        rows = [
-            x
-            for x in self.marked(JUNK)
-            if not is_blank(cell_of(x, (self.features or [self._input])[0]))
-        ]
+        column = (self.features or [self._input])[0]
+        rows = [x for x in self.marked(JUNK) if not is_blank(cell_of(x, column))]
         if self.is_review and len(rows) < len(self.marked(JUNK)):
             raise ValueError(
                 f"{self.name} lacks the {self._input} of a row that is marked as junk."
@@ -92,25 +89,19 @@ class Sheet(Data):
         return list(map(self._input_of, rows))
 
     def dropped_ids(self) -> list[Any]:
-        return [key_of(x, "id", "that row") for mark in (JUNK, DROP) for x in self.marked(mark)]
+        """The training rows to forget: those of an audit that are marked as junk or to drop."""
+        marks = (JUNK, DROP) if self.is_audit else ()
+        return [key_of(x, "id", "that row") for mark in marks for x in self.marked(mark)]
 
     def corrections(self, task: str, known: list[Any]) -> dict[Any, Any]:
-        rows = self.marked(None)
+        """The new label of each training row of an audit that was given one, by its id."""
+        rows = self.marked(None) if self.is_audit else []
         ids = [key_of(record, "id", "that row") for record in rows]
         if len(set(ids)) < len(ids):
             raise ValueError(f"{self.name} labels an id twice. Leave one of its rows empty.")
         cells = [(record.place, cell_of(record, self._label)) for record in rows]
-        labels = parse_labels(cells, task, known, self._layout.decimal) if rows else []
+        labels = parse_labels(cells, task, known, self._flags.decimal) if rows else []
         return dict(zip(ids, labels, strict=True))
-
-    def _require_good(self) -> None:
-        """Any other label would teach the head that a defect is good."""
-        for record in self.marked(None):
-            if folded(str(cell := cell_of(record, self._label))) not in GOOD:
-                raise ValueError(
-                    f'{record.place} has the label {cell!r}, but this head has no classes. Type "good" '
-                    f'or "{JUNK}", or nothing.'
-                )
 
     def _mark_of(self, cell: Any) -> str | None:
         word = folded(str(cell))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from natpn_head.basics.notices import listed, warn
-from natpn_head.cli.layout import Record, folded, is_blank
+from natpn_head.cli.cells import Record, folded, is_blank
 
 Row = tuple[str, list[Any]]  # (place, cells)
 

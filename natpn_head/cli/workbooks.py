@@ -8,8 +8,8 @@ from typing import Any
 
 from natpn_head.basics.notices import listed, require, warn
 from natpn_head.cli import tables
+from natpn_head.cli.cells import ErrorCell, Record, Typed, folded, is_blank
 from natpn_head.cli.files import DataFile
-from natpn_head.cli.layout import ErrorCell, Record, Typed, folded, is_blank
 
 
 def read_workbook(file: DataFile, wanted: list[str]) -> Iterator[Record]:
@@ -31,17 +31,14 @@ def read_workbook(file: DataFile, wanted: list[str]) -> Iterator[Record]:
     name, rows = f"{file.name}, sheet {sheet.name}", sheet.to_python(skip_empty_area=False)
     rows = [[int(x) if type(x) is float and x.is_integer() else x for x in row] for row in rows]
     used = [at for at, x in enumerate(rows[header]) if folded(str(x)) in map(folded, wanted)]
-    if not _add_details(rows, file, sheet.name) and "" in (
-        x[at] for x in rows[header:] for at in used
-    ):
+    is_checked = _add_details(rows, file, sheet.name)
+    if not is_checked and "" in (row[at] for row in rows[header:] for at in used):
         warn(f"{name} has empty cells, which in this format may be failed or uncomputed formulas.")
     for (top, column), (bottom, _) in sheet.merged_cell_ranges or []:
         for row in rows[top + 1 : bottom + 1]:
             if not all(map(is_blank, row)):
                 row[column : column + 1] = rows[top][column : column + 1]
-    placed = (
-        (f"{name}, row {number}", row) for number, row in enumerate(rows[header:], header + 1)
-    )
+    placed = ((f"{name}, row {n}", row) for n, row in enumerate(rows[header:], header + 1))
     yield from tables.records_of(placed, "Give every column a name.")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
-from natpn_head.basics.limits import MAX_ELONGATION, MAX_PIXELS
+from natpn_head.basics.limits import MAX_ELONGATION, check_pixels
 from natpn_head.basics.notices import warn
 from natpn_head.basics.picture_files import is_encoded_image as is_encoded_image
 from natpn_head.basics.picture_files import opened
@@ -26,8 +26,7 @@ class UnreadableImageError(ValueError):
 
 def open_image(item: Any) -> Image.Image:
     """An RGB image from a PIL image, a path, a file's bytes, or (H, W[, C]) integer pixels."""
-    if is_encoded_image(item):
-        item = item["bytes"] or item["path"]
+    item = (item["bytes"] or item["path"]) if is_encoded_image(item) else item
     name = os.fspath(item) if isinstance(item, str | os.PathLike) else "An image"
     try:
         if isinstance(item, np.ndarray):
@@ -83,10 +82,7 @@ def _warn_of_unread_bands(image: Image.Image) -> None:
 
 
 def _as_shown(image: Image.Image) -> Image.Image:
-    if not 0 < image.width * image.height <= MAX_PIXELS:
-        raise ValueError(
-            f"it has {image.width} × {image.height} pixels; the limit is {MAX_PIXELS:,}"
-        )
+    check_pixels(image.size)
     if max(image.size) > MAX_ELONGATION * min(image.size):
         raise ValueError(
             f"it has {image.width} × {image.height} pixels, and may be at most {MAX_ELONGATION:,} "

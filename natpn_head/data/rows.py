@@ -1,8 +1,8 @@
 """Bundles of tensors that share their first dimension."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ STATISTICS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Rows:
-    """Every field is a tensor with one entry per row, or None."""
+    """A bundle of tensors that share their first dimension. A field may be None."""
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if value is not None}
@@ -29,6 +29,10 @@ class Rows:
     def take(self, index: Any) -> Self:
         return self.map(lambda tensor: tensor[index])
 
+    def sorted_by(self, values: Tensor) -> Self:
+        """The rows by rising value. Equal ones keep their order, and sorted ones are not copied."""
+        return self.take(values.argsort(stable=True)) if (values.diff() < 0).any() else self
+
     def __len__(self) -> int:
         return len(next(iter(self.tensors().values())))
 
@@ -38,7 +42,7 @@ class Rows:
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
-        """One after the other, keeping the fields that all parts have."""
+        """Joins bundles one after the other, keeping the fields that all of them have."""
         columns = [part.tensors() for part in parts]
         shared = [name for name in columns[0] if all(name in other for other in columns)]
         return cls.of({name: join_padded([part[name] for part in columns]) for name in shared})
@@ -58,17 +62,8 @@ def join_padded(tensors: Sequence[Tensor]) -> Tensor:
     return joined
 
 
-def mean_over_positions(values: Tensor, mask: Tensor | None) -> Tensor:
-    """(B, *grid, D) to (B, D), over the positions where the (B, *grid) mask is true."""
-    values = values.flatten(1, -2)
-    if mask is None:
-        return values.mean(1)
-    real = mask.flatten(1).unsqueeze(-1)
-    return torch.where(real, values, 0.0).sum(1) / real.sum(1).clamp_min(1)
-
-
 def statistics_of(rows: Rows) -> dict[str, Tensor]:
-    """Those that the rows have, under the names that users see."""
+    """The shift signal's statistics that these rows have, under the names that users see."""
     return {
         name: x for name, field in STATISTICS.items() if (x := getattr(rows, field)) is not None
     }
@@ -132,43 +127,83 @@ class StrayNames(Rows):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Table(Reading):
-    """Training rows on the CPU: one per input, or per labelled position."""
+class Items(Reading):
+    """A reading with one row per item: per whole input, word or cell of a grid.
+
+    `owners` (N,) numbers each item's input. `locations` (N, axes) says where in that input it is,
+    and is None for whole inputs. Both stay on the CPU.
+    """
+
+    owners: Tensor
+    locations: Tensor | None = None
+
+    def reading(self) -> Reading:
+        """What the network reads of the items, without their owners and locations."""
+        return Reading.of({x.name: getattr(self, x.name) for x in fields(Reading)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table(Items):
+    """The training items, on the CPU. A negative location was not recorded."""
 
     # The label, or where `labelled` is False, the kept classifier's own prediction.
     targets: Tensor
     labelled: Tensor
-    # Rows that the backbone was trained on, which cannot stand in for new inputs.
-    pinned: Tensor
+    # Whether the backbone was trained on the row, which then cannot stand in for a new input.
+    was_trained_on: Tensor
     # Hashes of the input and of its group. Rows that share either stay in one fold.
     keys: Tensor
     groups: Tensor
-    # The input's place in the order given.
-    owners: Tensor
     # (N, bytes), as `ids.packed` gives them. Format 1 had none.
     ids: Tensor | None = None
 
     def row_ids(self) -> Tensor:
+        """The id of each row's input; by default its number."""
         return packed(self.owners.tolist()) if self.ids is None else self.ids
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scores(Rows):
-    """What a head says about rows, before any threshold."""
+class Inputs(Rows):
+    """What is known of each input as a whole, on the CPU."""
+
+    # The input's place among all that were given, and its hash.
+    indices: Tensor
+    keys: Tensor | None = None
+    # Whether it was cut at the backbone's limit.
+    truncated: Tensor
+    # (N, axes): how many locations it has along each axis, with any padding that it came with.
+    extents: Tensor | None = None
+    # Where a picture lies on its grid; see placements.py.
+    placements: Tensor | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outputs(Rows):
+    """What a head computes, before any threshold."""
 
     estimate: Tensor
     log_evidence: Tensor
     value: Tensor
-    # Higher is more usual.
+    # The shift signal's score. Higher is more usual.
     shift: Tensor | None = None
-    mask: Tensor | None = None
-    # Which inputs were cut at the backbone's limit; None if none was.
-    truncated: Tensor | None = None
     # (N, h, w): how unusual each patch of a picture is.
     patch_map: Tensor | None = None
-    # Where each picture lies on that grid, or on the grid of `mask`; see placements.py.
-    placements: Tensor | None = None
-    # The rest is filled in only for the verbs that study rows: calibrate, evaluate and drift.
+
+    def outputs(self) -> dict[str, Tensor]:
+        """These tensors, without those that a subclass adds."""
+        return {name: x for name, x in self.tensors().items() if name in Outputs.__annotations__}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores(Outputs):
+    """A head's outputs with one row per item, which `owners` and `locations` place as in `Items`.
+
+    The other fields are there only for the verbs that ask for them. `keys` and `groups` are those
+    of the item's input.
+    """
+
+    owners: Tensor
+    locations: Tensor | None = None
     targets: Tensor | None = None
     labelled: Tensor | None = None
     keys: Tensor | None = None
@@ -182,21 +217,66 @@ class Scores(Rows):
     detail_statistics: Tensor | None = None
 
     def reading(self) -> Reading:
-        """What the network read of these rows, where that was kept."""
+        """What the network read of these items, where that was kept."""
         assert self.latent is not None
         return Reading(latent=self.latent, logits=self.logits, layers=self.layers)
 
-    def flat(self) -> "Scores":
-        """One row per real position."""
-        if self.mask is None:
-            return self
-        per_input: dict[str, Any] = dict.fromkeys(
-            ["truncated", "keys", "groups", "sketch", "placements"]
-        )
-        return replace(self, mask=None, **per_input).take(self.mask)
-
     def with_labels(self) -> tuple["Scores", Tensor]:
-        """The labelled ones among flat rows, and their targets."""
+        """The labelled items, and their targets."""
         if self.labelled is None or self.targets is None:
             return self.take(slice(0)), self.value[:0]
         return self.take(self.labelled), self.targets[self.labelled]
+
+    def clusters(self) -> Tensor:
+        """Equal for items that are not independent: those of one group, or else of one input."""
+        return self.owners if self.groups is None else self.groups
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arranged(Outputs):
+    """A head's outputs with one row per input. Items lie along further axes, where `mask` is true."""
+
+    truncated: Tensor
+    mask: Tensor | None = None
+    placements: Tensor | None = None
+
+
+class Batch(NamedTuple):
+    """Some inputs, their labels as given, and their items, whose `owners` index `inputs`."""
+
+    inputs: Inputs
+    labels: list[Any]
+    items: Items
+
+    def item_keys(self) -> Tensor:
+        """The hash of each item's input."""
+        assert self.inputs.keys is not None
+        return self.inputs.keys[self.items.owners]
+
+
+class Scored(NamedTuple):
+    """Inputs in their given order, and the scores of their items, whose `owners` index `inputs`."""
+
+    inputs: Inputs
+    items: Scores
+
+    def followed_by(self, later: "Scored") -> "Scored":
+        """Both, as if their inputs had been given one after the other."""
+        items = replace(later.items, owners=later.items.owners + len(self.inputs))
+        return Scored(Inputs.join([self.inputs, later.inputs]), Scores.join([self.items, items]))
+
+
+def item_keys(keys: Tensor, locations: Tensor | None) -> Tensor:
+    """A hash for each item, from its input's hash and its location."""
+    for axis in () if locations is None else locations.T:
+        keys = keys * 1_000_003 + axis
+    return keys
+
+
+def at_most_per_owner(owners: Tensor, most: int) -> Tensor:
+    """Indices of up to `most` items of each input, whose items must lie side by side."""
+    counts = owners.unique_consecutive(return_counts=True)[1].tolist()
+    rows = torch.arange(len(owners))
+    if max(counts, default=0) <= most:
+        return rows
+    return torch.cat([own[at_most(len(own), most)] for own in rows.split(counts)])

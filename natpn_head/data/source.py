@@ -1,6 +1,5 @@
 """One way to walk over any collection of inputs, without copying it."""
 
-import copy
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,7 +19,6 @@ from natpn_head.data.frames import LABEL_NAMES, features_of, holds, holds_raw_in
 from natpn_head.data.images import is_encoded_image
 from natpn_head.data.mask_sizes import Place, check_mask_sizes
 from natpn_head.labels import Labels, as_rows
-from natpn_head.labels.absent import NO_LABELS, check_all_good
 from natpn_head.labels.base import plain
 from natpn_head.labels.masks import is_picture_path, read_label
 from natpn_head.labels.names import Naming, names_of
@@ -29,12 +27,14 @@ IsOne = Callable[[Sequence[int]], bool]
 
 
 class Source:
-    """Inputs and their labels. `rows` is set where they can be indexed.
+    """Any collection of inputs, with their labels, as something to walk over.
 
-    Of a data frame it takes the `columns` of these names, or else all but a label column.
-    `place` gives the size of an input that is a picture and may have a mask; features have none.
-    `known_unused` names the columns that need no warning, and grows with each warning.
-    `is_whole` knows a single input that looks like several, or like an input and its label.
+    `rows` is set where they can be indexed.
+
+    Of a data frame it takes the `columns` of these names, or else all but a label column. `place`
+    gives the size of an input that is a picture and may have a mask; features have none.
+    `known_unused` names the columns that need no warning, and grows with each warning. `is_whole`
+    knows a single input that looks like several, or like an input and its label.
     """
 
     def __init__(
@@ -56,7 +56,6 @@ class Source:
         self._label_column: Any = None
         self._given = inputs
         self._naming: Naming | None = None
-        self._observer: Callable[[int, Any], None] | None = None
         self._place, self._is_whole = place, is_whole
         self._read_label: Callable[[Any], Any] = plain
         self._unused: list[str] = []
@@ -145,8 +144,6 @@ class Source:
 
     def _pair(self, item: Any, index: int) -> tuple[Any, Any]:
         item, label = self._split(item)
-        if self._observer is not None:
-            self._observer(index, item)
         return item, self._matched(label, index) if self.labels is None else self.labels[index]
 
     def _split(self, item: Any) -> tuple[Any, Any]:
@@ -160,12 +157,6 @@ class Source:
             return self._read_label(plain(self._naming.label(label) if self._naming else label))
         except ValueError as error:
             raise ValueError(f"Row {index}: {error}") from error
-
-    def observed(self, observer: Callable[[int, Any], None]) -> "Source":
-        """The same inputs, each of which is shown to `observer`, with its index, as it is read."""
-        twin = copy.copy(self)
-        twin._observer = observer
-        return twin
 
     def make_indexable(self) -> None:
         if self.rows is None:
@@ -208,18 +199,17 @@ class Source:
             warn(f"These columns are not read: {listed(new, 30)}. {advice}")
 
     def find_labels(
-        self, given: Any, known: Labels | None = None, learns: bool = True
+        self,
+        given: Any,
+        known: Labels | None = None,
+        learns: bool = True,
+        takes_masks: bool = False,
     ) -> list[Any] | None:
         """All labels, for checking before the backbone runs; a shuffled loader's in any order.
 
         Where their source has names for them, they are matched to the `known` ones by name.
+        `takes_masks` says that a picture's path is a mask; otherwise a first fit finds that out.
         """
-        if known is not None and not known.has_targets:
-            if given is not None and len(as_rows(given)) != self.count():
-                raise ValueError(NO_LABELS)
-            check_all_good(self.find_labels(given) or [], were_passed=given is not None)
-            self.labels = [None] * self.count()
-            return None
         given = self._label_column if given is None else given
         if known is not None:
             own = names_of(self._given if given is None else given, LABEL_NAMES)
@@ -227,7 +217,7 @@ class Source:
             given = self._naming.columns(given)
         found = self._carried_labels() if given is None else self.per_input(given, "labels")
         if known is not None and found:
-            self._read_label = self._label_reader(found, known)
+            self._read_label = self._label_reader(found, known, takes_masks)
         found = [self._matched(label, index) for index, label in enumerate(found)]
         if given is None and all(label is None for label in found):
             return None
@@ -247,35 +237,27 @@ class Source:
             list(self.rows[column]) if column else [self._split(x)[1] for x in self._items()]
         )
 
-    def _label_reader(self, labels: list[Any], known: Labels) -> Callable[[Any], Any]:
+    def _label_reader(
+        self, labels: list[Any], known: Labels, takes_masks: bool
+    ) -> Callable[[Any], Any]:
         """What turns the labels that are masks, in any form, into the form that the head takes."""
         first = labels[0]
         reads_paths = is_picture_path(first)
-        if (
-            getattr(first, "ndim", 0) > 2
-            and first.shape == getattr(self._first_input(), "shape", ())[:-1]
-        ):
+        is_volume = getattr(first, "ndim", 0) > 2
+        if is_volume and first.shape == getattr(self._first_input(), "shape", ())[:-1]:
             return plain  # for the features of a volume, whose labels have no channels
-        if reads_paths and not known.per_position:
+        if reads_paths and not takes_masks:
             # Classes may be named like files too, but then they repeat, and no file has the name.
             are_files = Path(first).is_file() or len(set(map(str, labels))) == len(labels)
             is_first_fit = not known.classes and not known.shape_is_known
             item = self._first_input()
-            has_grid = (
-                self._place(item) is not None if self._place else getattr(item, "ndim", 0) == 3
-            )
+            has_grid = bool(self._place(item)) if self._place else getattr(item, "ndim", 0) == 3
             reads_paths = are_files and is_first_fit and has_grid
         has_one_class = known.has_classes and not known.depth()
         return partial(read_label, has_one_class=has_one_class, reads_paths=reads_paths)
 
     def _first_input(self) -> Any:
         return self._split(next(self._items()))[0]
-
-    def has_known_labels(self, given: Any, known: Labels) -> bool:
-        """Whether there are labels; raises, before the backbone runs, at any that is not known."""
-        if rows := self.find_labels(given, known, learns=False):
-            known.check_known(rows)
-        return bool(rows)
 
 
 class _Columns:

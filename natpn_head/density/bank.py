@@ -133,13 +133,9 @@ class Bank(Part):
         found = [closeness, side_by_side(w), *likeness]
         if latent.ndim != 2:
             found = [x.reshape(*latent.shape[:-1], x.shape[-1]) for x in found]
-        return Nearness(
-            found[0],
-            found[1],
-            found[2],
-            found[3],
-            None if self.votes is None else found[3] @ self.votes,
-        )
+        closeness, joined, cosines, kernels = found
+        votes = None if self.votes is None else kernels @ self.votes
+        return Nearness(closeness, joined, cosines, kernels, votes)
 
     @property
     def is_embedding(self) -> bool:

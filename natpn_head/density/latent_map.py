@@ -23,6 +23,10 @@ DEVIATIONS_PER_RANGE = 8.0
 EMBEDDING_SHRINKAGE, TABLE_SHRINKAGE = 0.5, 0.05
 
 
+def usual_shrinkage(is_embedding: bool) -> float:
+    return EMBEDDING_SHRINKAGE if is_embedding else TABLE_SHRINKAGE
+
+
 def is_embedding(features: Tensor) -> bool:
     """Whether (N, D) features are wide and of one kind, so that their direction is what counts."""
     if features.shape[1] < MIN_EMBEDDING_WIDTH:

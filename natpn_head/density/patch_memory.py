@@ -87,10 +87,8 @@ def _least_blend(products: Tensor, floor: Tensor) -> Tensor:
     total = torch.zeros_like(right[0])
     for _ in range(len(eye) - 1):
         total, factors = total + right[0].square() / matrix[0, 0], matrix[1:, 0] / matrix[0, 0]
-        right, matrix = (
-            right[1:] - factors * right[0],
-            matrix[1:, 1:] - factors[:, None] * matrix[0, 1:],
-        )
+        right = right[1:] - factors * right[0]
+        matrix = matrix[1:, 1:] - factors[:, None] * matrix[0, 1:]
     return 1 / (total + right[0].square() / matrix[0, 0])
 
 

@@ -8,16 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from natpn_head.adapter import Adapter, Encoded
-from natpn_head.data.rows import Reading, join_padded
+from natpn_head.data.rows import Batch, Inputs, Reading
 from natpn_head.data.source import Source
 from natpn_head.encoding.processes import ALONE, Team
+from natpn_head.layouts import WHOLE, Layout
 
 T = TypeVar("T")
 MOST_THREADS = 8
@@ -27,11 +28,15 @@ CPU_PADDING = 48
 
 @dataclass(frozen=True)
 class Pass:
-    """How to go through inputs once."""
+    """The settings of one pass over some inputs.
+
+    `keyed` asks for a hash of each input, and `statistics` for those of the shift signal. `team` is
+    the processes that share the inputs.
+    """
 
     batch_size: int
     progress: bool
-    per_position: bool = False
+    layout: Layout = WHOLE
     keyed: bool = False
     statistics: bool = False
     cache_dir: Path | None = None
@@ -41,8 +46,8 @@ class Pass:
         if not isinstance(self.batch_size, Integral) or self.batch_size < 1:
             raise ValueError(f"batch_size={self.batch_size!r} is not valid; use 1 or more.")
 
-    def watched(self, batches: Iterator["Batch"], source: Source) -> Iterator["Batch"]:
-        """With a progress bar on standard error, unless one small batch is all there is to predict."""
+    def watched(self, batches: Iterator[Batch], source: Source) -> Iterator[Batch]:
+        """Shows a progress bar on standard error while the batches go by, unless there is just one."""
         is_trivial = not self.keyed and source.size is not None and source.size <= self.batch_size
         if not self.progress or self.team.rank or is_trivial:
             yield from batches
@@ -50,24 +55,11 @@ class Pass:
         total = source.size and -(-source.size // self.team.size)
         with tqdm(total=total, desc="Reading", unit=" inputs", delay=0 if self.keyed else 1) as bar:
             for batch in batches:
-                bar.update(len(batch.indices))
+                bar.update(len(batch.inputs))
                 yield batch
 
 
-@dataclass(frozen=True)
-class Batch:
-    """What was read of some inputs. `lengths` counts each one's words, where it has any."""
-
-    indices: list[int]
-    labels: list[Any]
-    reading: Reading
-    keys: Tensor | None = None
-    lengths: list[int] | None = None
-    truncated: list[bool] | None = None
-
-
-@dataclass(frozen=True)
-class Pending:
+class Pending(NamedTuple):
     """A batch that is ready for the backbone."""
 
     indices: list[int]
@@ -76,22 +68,15 @@ class Pending:
     keys: Tensor | None = None
 
     def take(self, places: list[int]) -> "Pending":
-        return Pending(
-            [self.indices[place] for place in places],
-            [self.labels[place] for place in places],
-            [self.rows[place] for place in places],
-            None if self.keys is None else self.keys[places],
-        )
+        """The inputs at these places in the batch."""
+        indices, labels, rows = ([x[i] for i in places] for x in self[:3])
+        return Pending(indices, labels, rows, None if self.keys is None else self.keys[places])
 
-    def with_reading(self, reading: Reading) -> Batch:
-        logits = [None] * len(self.rows) if reading.logits is None else reading.logits
-        found = (row.positions_for(own) for row, own in zip(self.rows, logits, strict=True))
-        positions = [each for each in found if each is not None]
-        lengths = None
-        if reading.mask is not None and positions:
-            reading, lengths = _at_positions(reading, positions), [len(p) for p in positions]
-        truncated = [row.truncated for row in self.rows]
-        return Batch(self.indices, self.labels, reading, self.keys, lengths, truncated)
+    def with_reading(self, reading: Reading, layout: Layout) -> Batch:
+        """The batch's items, once the backbone has read it."""
+        truncated = torch.tensor([row.truncated for row in self.rows])
+        inputs = Inputs(indices=torch.tensor(self.indices), keys=self.keys, truncated=truncated)
+        return layout.split(reading, self.rows, inputs)._replace(labels=self.labels)
 
 
 def digest(*chunks: Any) -> int:
@@ -107,11 +92,13 @@ def raw_bytes(tensor: Tensor) -> Any:
 
 
 def key_of(tensors: Mapping[str, Tensor]) -> int:
+    """The hash by which a preprocessed input is recognised again."""
     described = repr([(name, tuple(x.shape), x.dtype) for name, x in tensors.items()])
     return digest(described.encode(), *map(raw_bytes, tensors.values()))
 
 
 def encoded_batches(adapter: Adapter, source: Source, run: Pass) -> Iterator[Pending]:
+    """Preprocesses this process's share of the inputs, and yields them in batches of like size."""
     length = max(run.batch_size, adapter.lookahead)
 
     def windows() -> Iterator[Pending]:
@@ -119,48 +106,46 @@ def encoded_batches(adapter: Adapter, source: Source, run: Pass) -> Iterator[Pen
         while window := list(itertools.islice(numbered, length)):
             indices = [index for index, _ in window]
             items = [item for _, (item, _) in window]
-            rows = _encode_on_threads(adapter, items, indices, run.per_position)
+            rows = _encode_on_threads(adapter, items, indices, run.layout)
             keys = torch.tensor([key_of(row.tensors) for row in rows]) if run.keyed else None
             yield Pending(indices, [label for _, (_, label) in window], rows, keys)
 
     is_short = source.size is not None and source.size <= length
     for window in windows() if is_short else _ahead(windows()):
-        adapter.prepare(max(window.rows[:8], key=lambda row: row.size), run.per_position)
+        run.layout.prepare(adapter, max(window.rows[:8], key=lambda row: row.size))
         is_on_cpu = len(window.rows) > 1 and adapter.placement()[0].type == "cpu"
         padding = CPU_PADDING if is_on_cpu else math.inf
         yield from map(window.take, similar_rows(adapter, window.rows, run.batch_size, padding))
 
 
 def encode_rows(
-    adapter: Adapter, items: Sequence[Any], indices: Sequence[int], per_position: bool
+    adapter: Adapter, items: Sequence[Any], indices: Sequence[int], layout: Layout
 ) -> list[Encoded]:
-    """`adapter.encode`, with an error that names the row."""
+    """Preprocesses inputs. An error names the row, by its entry in `indices`."""
     try:
-        return adapter.encode(items, per_position)
+        return layout.encode(adapter, items)
     except ValueError:
         for index, item in zip(indices, items, strict=True):
             try:
-                adapter.encode([item], per_position)
+                layout.encode(adapter, [item])
             except ValueError as error:
                 raise ValueError(f"Row {index}: {error}") from error
         raise
 
 
 def _encode_on_threads(
-    adapter: Adapter, items: Sequence[Any], indices: Sequence[int], per_position: bool
+    adapter: Adapter, items: Sequence[Any], indices: Sequence[int], layout: Layout
 ) -> list[Encoded]:
-    """Pillow decodes and resizes without Python's lock, so pictures are shared among threads."""
+    """`encode_rows`, on several threads if the inputs are pictures.
+
+    Pillow decodes and resizes without Python's lock, so pictures are shared among threads.
+    """
     threads = min(len(items), torch.get_num_threads(), MOST_THREADS)
-    if (
-        threads < 2
-        or not adapter.plan
-        or not adapter.takes_images()
-        or isinstance(items[0], Tensor)
-    ):
-        return encode_rows(adapter, items, indices, per_position)
+    if threads < 2 or not (adapter.plan and adapter.takes_images()) or torch.is_tensor(items[0]):
+        return encode_rows(adapter, items, indices, layout)
 
     def encode(item: Any, index: int) -> Encoded:
-        return encode_rows(adapter, [item], [index], per_position)[0]
+        return encode_rows(adapter, [item], [index], layout)[0]
 
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(encode, items, indices))
@@ -169,7 +154,7 @@ def _encode_on_threads(
 def similar_rows(
     adapter: Adapter, rows: Sequence[Encoded], most: int, most_padding: float = math.inf
 ) -> list[list[int]]:
-    """Indices in batches of at `most` rows that can be joined, with few padded positions."""
+    """Sorts rows into batches of at most `most` that need little padding, and gives their indices."""
     lengths = [row.size / len(row.tensors) for row in rows]
     kinds: dict[str, list[int]] = {}
     for index in sorted(range(len(rows)), key=lengths.__getitem__):
@@ -193,10 +178,3 @@ def _ahead(items: Iterator[T]) -> Iterator[T]:
         while (item := coming.result()) is not None:
             coming = pool.submit(lambda: next(items, None))
             yield item
-
-
-def _at_positions(reading: Reading, positions: list[Tensor]) -> Reading:
-    tokens = (join_padded([p[None] + 1 for p in positions]) - 1).to(reading.latent.device)
-    index = (torch.arange(len(tokens), device=tokens.device)[:, None], tokens.clamp(min=0))
-    logits = None if reading.logits is None else reading.logits[index]
-    return Reading(latent=reading.latent[index], logits=logits, mask=tokens >= 0)

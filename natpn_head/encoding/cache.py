@@ -27,12 +27,8 @@ def identity_of(adapter: Adapter, settings: object) -> str:
     described = (settings, adapter.plan, adapter.keep_classifier, adapter.layer, adapter.pooling)
     hasher = hashlib.sha256(repr((described, adapter.source(), torch.__version__)).encode())
     for name, module in backbone.named_modules():
-        own = {
-            k: v
-            for k, v in vars(module).items()
-            if isinstance(v, int | float | str) and k[0] != "_"
-        }
-        own.pop("training", None)
+        own = {k: v for k, v in vars(module).items() if k[0] != "_" and k != "training"}
+        own = {k: v for k, v in own.items() if isinstance(v, int | float | str)}
         hasher.update(repr((name, type(module).__name__, module.extra_repr(), own)).encode())
     for tensor in adapter.weights().values():
         hasher.update(raw_bytes(tensor))
@@ -40,6 +36,8 @@ def identity_of(adapter: Adapter, settings: object) -> str:
 
 
 class FeatureCache:
+    """A folder with one file of readings per batch, for one backbone and one set of settings."""
+
     def __init__(self, folder: Path, identity: str) -> None:
         self._folder = folder / f"features-{identity[:24]}"
         self._folder.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,7 @@
 """An encoder turns inputs into readings: a backbone for a model, the identity for a head."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol, Self, runtime_checkable
 
@@ -12,14 +12,16 @@ from torch import Tensor, nn
 from natpn_head.adapter import Adapter
 from natpn_head.data.frames import FeatureNames, holds_raw_inputs, named_columns
 from natpn_head.data.placements import Placement
+from natpn_head.data.rows import Batch, Outputs, Reading
 from natpn_head.data.source import Source
-from natpn_head.encoding.batches import Batch, Pass
+from natpn_head.encoding.batches import Pass
 from natpn_head.encoding.features import feature_batches
 from natpn_head.encoding.fingerprint import Watch
 from natpn_head.encoding.processes import ALONE, Team, assemble
-from natpn_head.encoding.reading import check_inputs, precision_name, read_with_torch
-from natpn_head.encoding.unfreezing import Thaw
+from natpn_head.encoding.reading import precision_name, read_with_torch
+from natpn_head.encoding.unfreezing import Unfreezer
 from natpn_head.labels import Labels
+from natpn_head.layouts import Layout, layout_of_backbone, layout_of_features
 
 
 @runtime_checkable
@@ -40,25 +42,33 @@ class KnowsWholeInputs(Protocol):
 
 @dataclass(frozen=True)
 class Encoder(ABC):
-    """`device` and `dtype` are where the head belongs, and `module` holds the encoder's weights."""
+    """Turns inputs into batches of items.
+
+    `device` and `dtype` are where the head belongs, and `module` holds the encoder's weights.
+    """
 
     device: torch.device
     dtype: torch.dtype
     module: nn.Module
     keeps_classifier: bool = False
     # Set once the user has unfrozen the backbone, whose weights may then change.
-    thaw: Thaw | None = None
+    unfreezer: Unfreezer | None = None
 
     @abstractmethod
     def source(self, inputs: Any, columns: list[str] | None) -> Source:
-        """`columns` are the names of the features, where the head was fitted on a frame."""
+        """Wraps a user's inputs. `columns` names the features, if the head was fitted on a frame."""
 
     @abstractmethod
     def batches(self, source: Source, run: Pass) -> Iterator[Batch]: ...
 
     @abstractmethod
-    def new_labels(self, kind: type[Labels], source: Source, rows: list[Any] | None) -> Labels:
-        """The labels that a fit from scratch starts from."""
+    def find_layout(self, first: Any, known: Labels, rows: list[Any]) -> Layout:
+        """The layout that suits the `first` input, and the inputs' labels in `rows`."""
+
+    def scoring(self, state: Any) -> Callable[[Reading], Outputs]:
+        """The fastest way to compute the `score` of a state that is not stale."""
+        score: Callable[[Reading], Outputs] = state.score
+        return score
 
     def output_names(self) -> list[Any] | None:
         """The names of a kept classifier's outputs: empty if it has none, None if none is kept."""
@@ -69,18 +79,15 @@ class Encoder(ABC):
         return ALONE
 
     def for_fitting(self, run: Pass, source: Source) -> Pass:
-        """Checks the inputs before the slow work, which `run.team` shares."""
+        """Checks the inputs of a fit before the backbone runs, and gives the pass to read them with."""
         return run
 
     def display(self, source: Source, indices: list[int]) -> list[Any]:
         """A text, a picture or None for each of these inputs."""
         return [None] * len(indices)
 
-    def placement_of(self, item: Any, per_position: bool) -> Placement | None:
-        """A picture's size and where preprocessing puts it; None for other inputs."""
-        return None
-
     def shifts_matter(self) -> bool:
+        """Whether unusual input statistics are a reason to refuse an input."""
         return False
 
     def weights(self) -> dict[str, Tensor]:
@@ -107,9 +114,8 @@ class Identity(Encoder):
         source.warn_of_unused_columns()
         return run.watched(feature_batches(source, run, self.device), source)
 
-    def new_labels(self, kind: type[Labels], source: Source, rows: list[Any] | None) -> Labels:
-        first = next(iter(source))[0]
-        return kind(per_position=(first.ndim if isinstance(first, Tensor) else np.ndim(first)) > 1)
+    def find_layout(self, first: Any, known: Labels, rows: list[Any]) -> Layout:
+        return layout_of_features((first.ndim if isinstance(first, Tensor) else np.ndim(first)) > 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,11 +126,14 @@ class Backbone(Encoder):
     autocast: bool
 
     @classmethod
-    def of(cls, adapter: Adapter, autocast: bool, thaw: Thaw | None = None, **own: Any) -> Self:
+    def of(
+        cls, adapter: Adapter, autocast: bool, unfreezer: Unfreezer | None = None, **own: Any
+    ) -> Self:
+        """The encoder of an adapter, on the backbone's device and in at least float32."""
         device, dtype = adapter.placement()
         dtype, kept = torch.promote_types(dtype, torch.float32), adapter.keep_classifier
         own |= {"adapter": adapter, "autocast": autocast}
-        return cls(device, dtype, adapter.backbone, kept, thaw, **own)
+        return cls(device, dtype, adapter.backbone, kept, unfreezer, **own)
 
     def source(self, inputs: Any, columns: list[str] | None) -> Source:
         adapter = self.adapter
@@ -150,27 +159,14 @@ class Backbone(Encoder):
     def output_names(self) -> list[Any] | None:
         return self.adapter.output_names() if self.keeps_classifier else None
 
-    def new_labels(self, kind: type[Labels], source: Source, rows: list[Any] | None) -> Labels:
-        adapter = self.adapter
-        per_position = adapter.pooling == "none"
-        if adapter.pooling is None:
-            by_classifier = adapter.keep_classifier and adapter.predicts_per_position()
-            per_position = by_classifier or kind().looks_per_position(rows or [])
-        if not adapter.keep_classifier:
-            return kind(per_position=per_position)
-        names = adapter.output_names()
-        if not names:
-            one = self.source([next(iter(source))[0]], None)
-            (batch,) = self.batches(one, Pass(1, False, per_position))
-            assert batch.reading.logits is not None
-            names = list(range(batch.reading.logits.shape[-1]))
-        return kind(per_position=per_position).adopt(names, rows)
+    def find_layout(self, first: Any, known: Labels, rows: list[Any]) -> Layout:
+        return layout_of_backbone(self.adapter, first, known, rows)
 
     def team(self, verb: str) -> Team:
         return assemble(verb, self.device)
 
     def for_fitting(self, run: Pass, source: Source) -> Pass:
-        check_inputs(self.adapter, source, run.per_position)
+        run.layout.check_inputs(self.adapter, source)
         if run.team.size > 1:
             run.team.require_agreement((source.count(), repr(source.labels)))
             if source.shuffled:
@@ -184,9 +180,6 @@ class Backbone(Encoder):
         if source.rows is None:
             rows = {index: pair for index, pair in enumerate(source) if index in indices}
         return [self.adapter.display(rows[index][0]) for index in indices]
-
-    def placement_of(self, item: Any, per_position: bool) -> Placement | None:
-        return self.adapter.placement_of(item, per_position)
 
     def shifts_matter(self) -> bool:
         return self.adapter.shifts_matter()

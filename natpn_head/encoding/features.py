@@ -8,16 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from natpn_head.adapter import Encoded
 from natpn_head.basics.precision import placed
-from natpn_head.data.rows import Reading, join_padded
+from natpn_head.data.rows import Batch, Inputs, Reading, join_padded
 from natpn_head.data.source import Source
-from natpn_head.encoding.batches import Batch, Pass, digest
+from natpn_head.encoding.batches import Pass, digest
+from natpn_head.layouts import layout_of_features
 
 # No backbone runs, so small batches would only add overhead.
 NUMBERS_PER_BATCH, MAX_BATCH_ROWS = 2**22, 4096
 
 
 def feature_batches(source: Source, run: Pass, device: torch.device) -> Iterator[Batch]:
+    """Yields the source's features as batches of items, on the device."""
     first = next(iter(source), None)
     if first is None:
         return
@@ -28,11 +31,17 @@ def feature_batches(source: Source, run: Pass, device: torch.device) -> Iterator
         if run.keyed:
             keys = torch.tensor([digest(row) for row in latent.cpu().float().flatten(1).numpy()])
         reading = Reading(latent=latent, mask=mask).map(lambda tensor: placed(tensor, device))
-        lengths = mask.sum(1).tolist() if mask is not None and mask.ndim == 2 else None
-        yield Batch(indices, labels, reading, keys, lengths)
+        # A sequence has labels for its own length, not for that of the batch's longest.
+        lengths = mask.sum(1).tolist() if mask is not None and mask.ndim == 2 else []
+        rows = [Encoded({}, torch.arange(length)) for length in lengths]
+        uncut = torch.zeros(len(indices), dtype=torch.bool)
+        inputs = Inputs(indices=torch.tensor(indices), keys=keys, truncated=uncut)
+        layout = layout_of_features(mask is not None, run.layout)
+        yield layout.split(reading, rows, inputs)._replace(labels=labels)
 
 
 def _slices(source: Source, size: int) -> Iterator[tuple[list[int], list[Any], Tensor, Any]]:
+    """Yields (indices, labels, features, mask of real positions) for `size` inputs at a time."""
     if isinstance(source.rows, np.ndarray | Tensor):
         for start in range(0, len(source.rows), size):
             latent = _as_tensor(source.rows[start : start + size], start)
@@ -59,6 +68,7 @@ def _slices(source: Source, size: int) -> Iterator[tuple[list[int], list[Any], T
 
 
 def _as_tensor(values: Any, index: int) -> Tensor:
+    """One input's features, or a slice of them, as floats. An error names the row `index`."""
     if isinstance(values, Mapping) and len(values) == 1:
         (values,) = values.values()
     if not isinstance(values, Tensor):

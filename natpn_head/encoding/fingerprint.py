@@ -19,7 +19,10 @@ OTHER_WEIGHTS = (
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """Per tensor, some of its values, and the sum of all its float32 bit patterns."""
+    """A small summary by which a set of weights is recognised.
+
+    Per tensor, some of its values, and the sum of all its float32 bit patterns.
+    """
 
     samples: Tensor
     sums: Tensor
@@ -37,7 +40,7 @@ class Fingerprint:
         return cls(torch.stack(samples), torch.tensor(sums))
 
     def matches(self, other: "Fingerprint") -> bool:
-        """The same weights, or the same but for rounding to 16 bits."""
+        """Whether the two are of the same weights, perhaps after rounding to 16 bits."""
         ours, theirs = self.samples, other.samples
         if ours.shape != theirs.shape:
             return False
@@ -53,8 +56,8 @@ class Fingerprint:
         return hashlib.sha256(contents).hexdigest()[:16]
 
 
-class Glance:
-    """Changes with most edits of a module's weights, and takes no longer for large tensors.
+class SpotCheck:
+    """A cheap summary of a module's weights, which changes with most edits of them.
 
     Fused optimizers and `.data` skip the version counters, so three values of each count too.
     """
@@ -63,7 +66,7 @@ class Glance:
         self._known: tuple[list[int], list[Tensor], list[int]] = ([], [], [])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Glance, ()
+        return SpotCheck, ()
 
     def __call__(self, module: nn.Module) -> tuple[int, bytes]:
         tensors = [
@@ -92,7 +95,7 @@ def _three_values(tensor: Tensor) -> Tensor:
 
 
 def all_modules(root: nn.Module) -> list[nn.Module]:
-    """Several times faster than `modules()`, which matters on every call of `predict`."""
+    """A module and all that it holds. It is several times faster than `modules()`."""
     found = [root]
     for module in found:
         if module._modules:
@@ -105,14 +108,14 @@ class Watch:
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         self._fingerprint = Fingerprint.of(weights)
-        self._digest, self._glance = self._fingerprint.digest(), Glance()
+        self._digest, self._spot_check = self._fingerprint.digest(), SpotCheck()
         self._verdict: tuple[object, bool] = (None, False)
 
     def has_changed(
         self, module: nn.Module, weights: Callable[[], Mapping[str, Tensor]], thorough: bool
     ) -> bool:
-        """Unless `thorough`, it reads all the weights only when a glance at them differs."""
-        seen, verdict = self._glance(module), self._verdict
+        """Whether the weights differ now. Unless `thorough`, all are read only if a spot check differs."""
+        seen, verdict = self._spot_check(module), self._verdict
         if thorough or seen != verdict[0]:
             verdict = (seen, not self._fingerprint.matches(Fingerprint.of(weights())))
             self._verdict = verdict
@@ -123,14 +126,9 @@ class Watch:
         return self._digest == other._digest
 
     @property
-    def last_glance(self) -> object:
-        """Differs after an edit of the weights that the last check saw."""
+    def last_spot_check(self) -> object:
+        """What the last spot check saw, which is a cache key for anything made from the weights."""
         return self._verdict[0]
-
-    @property
-    def saw_change(self) -> bool:
-        """The last check's verdict."""
-        return self._verdict[1]
 
     def forget(self) -> None:
         """Makes the next check read everything."""

@@ -10,22 +10,22 @@ import torch
 
 from natpn_head.adapter import Adapter
 from natpn_head.basics.notices import warn
-from natpn_head.data.rows import Reading
+from natpn_head.data.rows import Batch, Reading
 from natpn_head.data.source import Source
-from natpn_head.encoding.batches import Batch, Pass, Pending, encoded_batches
+from natpn_head.encoding.batches import Pass, Pending, encoded_batches
 from natpn_head.encoding.cache import FeatureCache, identity_of
 from natpn_head.encoding.unfreezing import in_eval_mode
-from natpn_head.labels.base import is_sequence
 
 
 def precision(adapter: Adapter, autocast: bool) -> AbstractContextManager[Any]:
+    """The context in which the backbone runs: bfloat16 autocast, if asked for and supported."""
     if not autocast or not has_bfloat16(device := adapter.placement()[0]):
         return nullcontext()
     return torch.autocast(device.type, torch.bfloat16)
 
 
 def precision_name(adapter: Adapter, autocast: bool) -> str:
-    """More than 32 bits count as 32, since they move no threshold."""
+    """The name of the precision that the backbone runs in. float64 counts as float32."""
     device, dtype = adapter.placement()
     if dtype == torch.float64:
         return "float32"
@@ -34,7 +34,7 @@ def precision_name(adapter: Adapter, autocast: bool) -> str:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def has_bfloat16(device: torch.device) -> bool:
-    """In hardware. Where it is emulated, it is several times slower than float32."""
+    """Whether the device has bfloat16 in hardware. Emulated, it is several times slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8 or torch.version.hip is not None
     if device.type != "cpu":
@@ -46,13 +46,16 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def read_pending(adapter: Adapter, pending: Pending, run: Pass, autocast: bool) -> Reading:
+    """Runs the backbone on one batch, and gives its reading in at least float32."""
     with precision(adapter, autocast):
         batch = adapter.place(adapter.collate(pending.rows))
-        reading = adapter.read(batch, run.per_position, run.statistics)
+        reading = run.layout.read(adapter, batch, run.statistics)
     return reading.map(lambda x: x.float() if x.dtype in (torch.float16, torch.bfloat16) else x)
 
 
 def read_with_torch(adapter: Adapter, source: Source, run: Pass, autocast: bool) -> Iterator[Batch]:
+    """Yields the source's batches from the backbone in PyTorch, in eval mode and without gradients."""
+
     def read(pending: Pending) -> Reading:
         with torch.no_grad():
             return read_pending(adapter, pending, run, autocast)
@@ -64,34 +67,22 @@ def read_with_torch(adapter: Adapter, source: Source, run: Pass, autocast: bool)
 def read_batches(
     adapter: Adapter, source: Source, run: Pass, read: Callable[[Pending], Reading], method: str
 ) -> Iterator[Batch]:
-    """`method` names how `read` computes, so that the cache keeps the methods apart."""
+    """Yields the source's batches from `read`, or from the feature cache, and warns of cut inputs.
+
+    `method` names how `read` computes, so that the cache keeps the methods apart.
+    """
     truncated, cache = 0, None
     for pending in encoded_batches(adapter, source, run):
         truncated += sum(row.truncated for row in pending.rows)
         if run.cache_dir is None or pending.keys is None:
-            yield pending.with_reading(read(pending))
+            yield pending.with_reading(read(pending), run.layout)
             continue
         if cache is None:  # only now has the adapter made its plan
-            settings = (run.per_position, run.statistics, method)
+            settings = (run.layout.name, run.statistics, method)
             cache = FeatureCache(run.cache_dir, identity_of(adapter, settings))
-        yield pending.with_reading(cache.fetch(pending.keys, partial(read, pending)))
+        yield pending.with_reading(cache.fetch(pending.keys, partial(read, pending)), run.layout)
     if truncated:
         warn(
             f"{truncated} input{'s were' if truncated > 1 else ' was'} longer than the model takes "
             "and truncated. Split long inputs if their ends matter."
         )
-
-
-def check_inputs(adapter: Adapter, source: Source, per_position: bool) -> None:
-    """Raises, before the backbone runs, where labels per word do not match the words."""
-    if not per_position:
-        return
-    for index, (item, label) in enumerate(source):
-        count = adapter.count_positions(item)
-        if count is None:
-            return
-        if is_sequence(label) and len(label) != count:
-            raise ValueError(
-                f"Row {index} has {len(label)} labels for {count} words or tokens. Give one label "
-                "for each, with -100 for those to ignore."
-            )

@@ -12,6 +12,7 @@ from natpn_head.encoding.fingerprint import all_modules
 
 @contextmanager
 def in_eval_mode(backbone: nn.Module) -> Iterator[None]:
+    """Puts the backbone in eval mode for a while, and then each module back in its own mode."""
     training = [module for module in all_modules(backbone) if module.training]
     if training:
         backbone.eval()
@@ -22,17 +23,20 @@ def in_eval_mode(backbone: nn.Module) -> Iterator[None]:
             module.training = True
 
 
-class Thaw:
-    """Sets `requires_grad` flags, and remembers the user's own."""
+class Unfreezer:
+    """Lets some of a backbone's weights train, and can restore the user's `requires_grad` flags."""
 
-    def __init__(self, adapter: Adapter, outer: "Thaw | None" = None) -> None:
-        """Within an `outer` one, the present flags are not the user's."""
+    def __init__(self, adapter: Adapter, outer: "Unfreezer | None" = None) -> None:
+        """If an `outer` one has already changed the flags, the user's own are taken from it."""
         self._adapter = adapter
         self._before = [parameter.requires_grad for parameter in adapter.backbone.parameters()]
         self._own: list[bool] = self._before if outer is None else outer._own
 
-    def open(self, blocks: int | None) -> list[nn.Parameter]:
-        """Where the user has frozen only some weights, as LoRA does, those stay frozen."""
+    def unfreeze(self, blocks: int | None) -> list[nn.Parameter]:
+        """Lets the last `blocks` blocks train, or all with None, and gives the weights that now do.
+
+        If the user has frozen only some weights, as LoRA does, those stay frozen.
+        """
         parameters = list(self._adapter.backbone.parameters())
         first = 0
         if blocks is not None:
@@ -54,13 +58,13 @@ class Thaw:
         return [parameter for parameter in parameters if parameter.requires_grad]
 
     def start_training(self) -> None:
-        """Train mode, except where all weights are frozen: there BatchNorm must not move."""
+        """Switches to train mode, except in frozen modules, whose BatchNorm statistics must not move."""
         self._adapter.backbone.train()
         for module in self._adapter.backbone.modules():
             flags = [parameter.requires_grad for parameter in module.parameters()]
             if flags and not any(flags):
                 module.eval()
 
-    def close(self) -> None:
+    def restore(self) -> None:
         for parameter, flag in zip(self._adapter.backbone.parameters(), self._before, strict=True):
             parameter.requires_grad_(flag)

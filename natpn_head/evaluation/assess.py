@@ -2,21 +2,19 @@
 
 import re
 import warnings
-from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from natpn_head.calibration import DECISIONS
-from natpn_head.data.rows import Scores
 from natpn_head.evaluation import metrics
 from natpn_head.evaluation.comparison import OURS, Comparison
-from natpn_head.evaluation.findings import Findings
-from natpn_head.evaluation.result import Details, Evaluation, Example
+from natpn_head.evaluation.details import Details, Example
+from natpn_head.evaluation.findings import Display, Findings
+from natpn_head.evaluation.result import Evaluation
 from natpn_head.evaluation.verdict import verdict_of
-from natpn_head.prediction import Prediction
+from natpn_head.review.traffic import Traffic, plain_values
 
 LEVEL = 0.9
 PLOTTED_LEVELS = (0.1, 0.3, 0.5, 0.7, 0.8, LEVEL, 0.95)
@@ -24,54 +22,40 @@ EXAMPLES = 12
 
 
 def assess(
-    predict: Callable[[Scores], Prediction],
-    scores: Scores,
-    unfamiliar: Scores | None,
+    familiar: Traffic,
+    unfamiliar: Traffic | None,
     comparison: Comparison | None,
-    display: Callable[[list[int]], list[Any]],
-    places: Tensor,
+    display: Display,
     findings: Findings,
 ) -> Evaluation:
-    """`places` are where the scored inputs stood among those given."""
-    rows, targets = scores.flat().with_labels()
-    prediction = predict(rows)
-    family, decisions = prediction._family, np.array(prediction.decision)
+    """The metrics of the labelled items. `display` gives the texts or pictures of inputs."""
+    rows, targets = familiar.scores.with_labels()
+    traffic = replace(familiar, scores=rows)
+    prediction, family = traffic.prediction, traffic.family
+    decisions = np.array(prediction.decision)
     errors = family.errors(rows.value, targets).reshape(len(rows), -1).double()
-    details = Details(
-        errors=errors.mean(1).numpy(),
-        trust=(
-            rows.log_evidence if prediction.confidence is None else prediction.confidence
-        ).numpy(),
-        evidence=rows.log_evidence.numpy(),
-        evidence_floor=float(prediction._calibration.floors[0]),
-        findings=findings,
-        unit=family.error_unit,
-    )
+    evidence, floor = rows.log_evidence.numpy(), float(traffic.calibration.floors[0])
+    trust = evidence if prediction.confidence is None else prediction.confidence.numpy()
+    details = Details(errors.mean(1).numpy(), trust, evidence, floor, findings)
+    details.unit = family.error_unit
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # too few rows for a level shows in the coverage itself
         measure = _of_numbers if prediction.probs is None else _of_classes
-        found = {"rows": len(rows), **measure(prediction, targets, errors, details)}
-    found["log_loss"] = float(
-        family.log_loss(prediction._scores.estimate, rows.log_evidence, targets).mean()
-    )
+        found = {"rows": len(rows), **measure(traffic, targets, errors, details)}
+    found["log_loss"] = float(family.log_loss(rows.estimate, rows.log_evidence, targets).mean())
     found["accepted"] = float((decisions == "accept").mean())
     found["false_alarms"] = float(np.isin(decisions, ("unfamiliar", "shifted")).mean())
     if prediction.confidence is not None and found["accepted"]:
         found["accepted_error"] = float(details.errors[decisions == "accept"].mean())
     if unfamiliar is not None:
-        theirs = np.array(predict(unfamiliar.flat()).decision)
-        found["unfamiliar_rejected"] = float((theirs != "accept").mean())
+        found["unfamiliar_rejected"] = float((~unfamiliar.has_decision("accept")).double().mean())
     if comparison is not None:
         found |= {metric_name(name): value for name, value in comparison.aurocs.items()}
         details.aurocs, details.hidden_classes = comparison.aurocs, comparison.hidden_classes
         details.evidence = comparison.familiar.numpy()
         details.unfamiliar_evidence = comparison.unfamiliar.numpy()
-    owners = places if scores.mask is None else places[scores.mask.nonzero()[:, 0]]
-    labelled = scores.flat().labelled
-    details.examples = _examples(prediction, targets, details, owners[labelled], display)
-    return Evaluation(
-        found, verdict_of(found, details, prediction._calibration.false_alarm), details
-    )
+    details.examples = _examples(traffic, targets, details, display)
+    return Evaluation(found, verdict_of(found, details, traffic.calibration.false_alarm), details)
 
 
 def metric_name(method: str) -> str:
@@ -79,10 +63,13 @@ def metric_name(method: str) -> str:
 
 
 def _of_classes(
-    p: Prediction, targets: Tensor, errors: Tensor, details: Details
+    traffic: Traffic, targets: Tensor, errors: Tensor, details: Details
 ) -> dict[str, float]:
+    """The metrics of predicted labels. It also fills in each class's row of the report."""
+    p, family = traffic.prediction, traffic.family
     assert p.probs is not None
-    members, sets = p._family.members(targets), p._set_members(LEVEL)
+    members = family.members(targets)
+    sets = traffic.calibration.set_members(family, traffic.scores, LEVEL)
     details.confidence, right = details.trust, 1 - details.errors
     decisions = np.array(p.decision)
     for label, rows in zip(p.classes or [], members.T.numpy(), strict=True):
@@ -106,22 +93,22 @@ def _of_classes(
 
 
 def _of_numbers(
-    p: Prediction, targets: Tensor, errors: Tensor, details: Details
+    traffic: Traffic, targets: Tensor, errors: Tensor, details: Details
 ) -> dict[str, float]:
+    """The metrics of predicted numbers. It also fills in the report's intervals."""
+    p = traffic.prediction
     intervals = {level: p.interval(level) for level in PLOTTED_LEVELS}
     details.coverage = {
-        level: float(p._family.covers(*ends, targets).float().mean())
+        level: float(traffic.family.covers(*ends, targets).float().mean())
         for level, ends in intervals.items()
     }
-    widths = p._family.width(*intervals[LEVEL]).reshape(len(targets), -1).mean(1)
+    widths = traffic.family.width(*intervals[LEVEL]).reshape(len(targets), -1).mean(1)
     details.trust = -widths.numpy()
-    if p._labels.is_vector:
+    if traffic.labels.is_vector:
         details.reaches = widths.numpy() / 2
     else:
         columns = (targets, p.value, *intervals[LEVEL])
-        details.intervals = torch.stack(
-            [x.double().reshape(len(x), -1)[:, 0] for x in columns], 1
-        ).numpy()
+        details.intervals = np.stack([x.double().reshape(len(x), -1)[:, 0] for x in columns], 1)
     return {
         "rmse": float(errors.square().mean().sqrt()),
         "mae": float(errors.mean()),
@@ -131,12 +118,10 @@ def _of_numbers(
 
 
 def _examples(
-    p: Prediction,
-    targets: Tensor,
-    details: Details,
-    owners: Tensor,
-    display: Callable[[list[int]], list[Any]],
+    traffic: Traffic, targets: Tensor, details: Details, display: Display
 ) -> dict[str, list[Example]]:
+    """The items that the report lists, under each title."""
+    p, owners = traffic.prediction, traffic.scores.owners
     orders = {"Least familiar": p.log_evidence.numpy().argsort()}
     if details.confidence is None:
         orders["Most ambiguous"] = details.trust.argsort()
@@ -148,12 +133,9 @@ def _examples(
     examples = {}
     for title, order in orders.items():
         chosen = order[:EXAMPLES].tolist()
-        truths = p._labels.decode(targets[chosen])
-        truths = truths.tolist() if isinstance(truths, Tensor) else truths
+        truths = plain_values(traffic.labels, targets[chosen])
         rows = owners[chosen].tolist()
         records = p[chosen].to_records() if chosen else []
-        examples[title] = [
-            Example(row, shown, {"truth": truth, **record})
-            for row, shown, truth, record in zip(rows, display(rows), truths, records, strict=True)
-        ]
+        facts = [{"truth": truth, **own} for truth, own in zip(truths, records, strict=True)]
+        examples[title] = list(map(Example, rows, display(rows), facts))
     return examples

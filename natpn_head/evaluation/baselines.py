@@ -9,9 +9,9 @@ from natpn_head.data.rows import Reading, at_most
 from natpn_head.density.latent_map import column_scales, directions, principal_axes
 from natpn_head.density.moments import Moments
 from natpn_head.families.categorical import CategoricalFamily
-from natpn_head.fitting.decoder import Design, fit_decoders
-from natpn_head.fitting.folds import make_folds
-from natpn_head.fitting.sample import Sample
+from natpn_head.fitting.estimating.decoder import Design, fit_decoders
+from natpn_head.fitting.gathering.sample import Sample
+from natpn_head.fitting.splitting.folds import make_folds
 from natpn_head.review.space import nearest
 
 MAX_ROWS, GUIDES = 20_000, 10
@@ -20,17 +20,14 @@ Scored = Iterator[tuple[str, Tensor]]
 
 
 def baseline_scores(sample: Sample, queries: Reading, random: Generator) -> dict[str, Tensor]:
+    """Each baseline's scores of the queries, by its name."""
     queries = queries.map(lambda values: values.float().nan_to_num(0, 0, 0))
-    return dict(
-        [
-            *(_by_logits(sample, queries, random) if sample.classes else ()),
-            *_by_distance(sample, queries),
-        ]
-    )
+    by_logits = _by_logits(sample, queries, random) if sample.classes else ()
+    return dict([*by_logits, *_by_distance(sample, queries)])
 
 
 def _by_distance(sample: Sample, queries: Reading) -> Scored:
-    """On unit features for embeddings, and on standardised ones for tables."""
+    """Yields the baselines that measure distance, between directions or standardised columns."""
 
     def prepared(rows: Tensor, asked: Tensor) -> tuple[Tensor, Tensor]:
         if sample.is_embedding():
@@ -62,11 +59,11 @@ def _by_distance(sample: Sample, queries: Reading) -> Scored:
 
 
 def _by_logits(sample: Sample, queries: Reading, random: Generator) -> Scored:
-    """From a kept classifier, or else from a tuned linear probe."""
+    """Yields the baselines that read logits: a kept classifier's, or else those of a tuned linear probe."""
     rows, weight = sample.table.take(at_most(len(sample.table), MAX_ROWS)), None
     own, logits = rows.logits, queries.logits
     if own is None or logits is None:
-        family, folds = CategoricalFamily(classes=sample.classes), make_folds(sample, False, random)
+        family, folds = CategoricalFamily(classes=sample.classes), make_folds(sample, random)
         with torch.enable_grad():
             probe = fit_decoders(family, Design(sample), sample, folds, random).final
         assert probe is not None
@@ -77,10 +74,8 @@ def _by_logits(sample: Sample, queries: Reading, random: Generator) -> Scored:
     energy = logits.logsumexp(-1)
     yield "energy", energy
     guides = directions(rows.latent) * own.logsumexp(-1, keepdim=True)
-    parts = [
-        (x @ guides.T).topk(min(GUIDES, len(guides))).values
-        for x in directions(queries.latent).split(512)
-    ]
+    k = min(GUIDES, len(guides))
+    parts = [(x @ guides.T).topk(k).values for x in directions(queries.latent).split(512)]
     yield "NNGuide", energy * torch.cat(parts).mean(1)
     centre = rows.latent.mean(0)
     centred, asked = rows.latent - centre, queries.latent - centre

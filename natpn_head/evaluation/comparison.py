@@ -10,7 +10,7 @@ from natpn_head.evaluation.baselines import baseline_scores
 from natpn_head.evaluation.metrics import auroc
 from natpn_head.fitting.context import Context, training_modes
 from natpn_head.fitting.fit import fit_head
-from natpn_head.fitting.sample import Sample
+from natpn_head.fitting.gathering.sample import Sample
 from natpn_head.network import PosteriorNetwork
 from natpn_head.state import FitState
 
@@ -29,14 +29,17 @@ class Comparison:
 
 
 def of_own_score(familiar: Scores, unfamiliar: Scores) -> Comparison:
-    high, low = familiar.flat().log_evidence, unfamiliar.flat().log_evidence
+    high, low = familiar.log_evidence, unfamiliar.log_evidence
     return Comparison({OURS: auroc(high, low)}, high, low)
 
 
 def compare(
     state: FitState, context: Context, familiar: Scores, unfamiliar: Scores | None
 ) -> Comparison | None:
-    """None where there are neither unfamiliar inputs nor enough classes to hide some."""
+    """Measures our evidence and the baselines against unfamiliar items, or else against hidden classes.
+
+    None where there are neither unfamiliar inputs nor enough classes to hide some.
+    """
     sample = state.memory.sample("evaluate")
     rows, targets = _some(familiar).with_labels()
     if unfamiliar is not None:
@@ -60,8 +63,7 @@ def compare(
 
 
 def _some(scores: Scores) -> Scores:
-    rows = scores.flat()
-    return rows.take(at_most(len(rows), MAX_COMPARED_ROWS))
+    return scores.take(at_most(len(scores), MAX_COMPARED_ROWS))
 
 
 @torch.no_grad()
@@ -72,6 +74,7 @@ def _on(
     unfamiliar: Scores,
     context: Context,
 ) -> Comparison:
+    """The AUROC of a network's evidence and of each baseline, between two sets of items."""
     both, known = Reading.join([familiar.reading(), unfamiliar.reading()]), len(familiar)
     if network.reads_patches():  # which are too many to keep
         ours = torch.cat([familiar.log_evidence, unfamiliar.log_evidence])

@@ -1,6 +1,6 @@
 """What the report shows beside the metrics: confused pairs, suspect labels, new groups and a map."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from natpn_head.basics.precision import float32_by_default
 from natpn_head.data.rows import at_most
-from natpn_head.fitting.sample import Sample
+from natpn_head.fitting.gathering.sample import Sample
 from natpn_head.labels import Label
 from natpn_head.review.describing import described
 from natpn_head.review.grouping import new_groups
@@ -27,7 +27,7 @@ Display = Callable[[list[int]], list[Any]]
 
 @dataclass(frozen=True)
 class Confusion:
-    """`share` is of the true class's rows. `shown` are some of their texts or pictures."""
+    """A class that is often taken for another. `share` is of its rows; `shown` are some of their inputs."""
 
     truth: Label
     predicted: Label
@@ -38,7 +38,7 @@ class Confusion:
 
 @dataclass(frozen=True)
 class Map:
-    """(N, H) points with their classes, or `UNFAMILIAR`, and their new groups, or −1."""
+    """Points to draw: (N, H) latents, with each one's class or `UNFAMILIAR`, and its new group or −1."""
 
     points: np.ndarray
     classes: np.ndarray
@@ -47,7 +47,7 @@ class Map:
 
 @dataclass
 class Findings:
-    """Each is None where the head cannot have it. The audit takes a fit, so it waits for the page."""
+    """What the review methods find, or None where they do not apply. `audit` runs when it is called."""
 
     confusions: list[Confusion] | None = None
     groups: list[tuple[Group, list[Any]]] | None = None
@@ -59,9 +59,9 @@ class Findings:
 def findings_of(
     traffic: Traffic, classes: Tensor, sample: Sample | None, display: Display
 ) -> Findings:
-    """`classes` are the rows' true ones: `UNFAMILIAR` for strays, and 0 where a task has none."""
+    """Reviews the items. `classes` are their true ones: `UNFAMILIAR` for strays, 0 if a task has none."""
     found = Findings()
-    if traffic.prediction._family.strata:
+    if traffic.family.strata:
         found.confusions = _confusions(traffic, classes, display)
     if sample is not None:
         groups, gaps = new_groups(traffic, sample)
@@ -77,25 +77,20 @@ def findings_of(
 
 
 def _confusions(traffic: Traffic, classes: Tensor, display: Display) -> list[Confusion]:
-    names, predicted = traffic.prediction._labels.classes, traffic.strata
+    names, predicted = traffic.labels.classes, traffic.strata
     wrong = defaultdict(list)
     for row in ((classes != predicted) & (classes != UNFAMILIAR)).nonzero()[:, 0].tolist():
         wrong[int(classes[row]), int(predicted[row])].append(row)
     worst = sorted(wrong.items(), key=lambda pair: -len(pair[1]))[:PAIRS]
     examples = _shown([rows for _, rows in worst], display)
+    sizes = Counter(classes.tolist())
     return [
-        Confusion(
-            names[truth],
-            names[taken_for],
-            len(rows),
-            len(rows) / int((classes == truth).sum()),
-            shown,
-        )
+        Confusion(names[truth], names[taken_for], len(rows), len(rows) / sizes[truth], shown)
         for ((truth, taken_for), rows), shown in zip(worst, examples, strict=True)
     ]
 
 
 def _shown(lists: list[list[int]], display: Display) -> list[list[Any]]:
-    """The first inputs of each list, in one call, since a stream is read anew for each."""
+    """The first few inputs of each list of rows, fetched in one call, as a stream is read anew for each."""
     inputs = iter(display([row for rows in lists for row in rows[:EXAMPLES]]))
     return [[next(inputs) for _ in rows[:EXAMPLES]] for rows in lists]

@@ -9,19 +9,19 @@ import numpy as np
 from natpn_head.basics.notices import require
 from natpn_head.evaluation import metrics
 from natpn_head.evaluation.comparison import OURS
+from natpn_head.evaluation.details import Details
 from natpn_head.evaluation.findings import UNFAMILIAR
-from natpn_head.evaluation.result import Details
 
 BLUE, ORANGE, GREY = "#2563a8", "#d9731a", "#8b939c"
 PLOTTED_INTERVALS, MIN_MAPPED = 120, 10
 
 
 def plots_of(details: Details) -> Iterator[tuple[str, str, bytes]]:
-    """(title, caption, SVG)."""
+    """Yields the title, caption and SVG of each plot that applies."""
     drawings = [_reliability] if details.intervals is None else [_intervals, _coverage]
     if details.reaches is not None:
         drawings = [_reaches, _coverage]
-    drawings = [*drawings, _risk_coverage] if details.has_targets else []
+    drawings = [*drawings, _risk_coverage] if len(details.errors) else []
     drawings += [_evidence] + [_baselines] * bool(details.aurocs)
     if details.findings.latents is not None and len(details.findings.latents.points) > MIN_MAPPED:
         drawings.append(_map)
@@ -112,14 +112,8 @@ def _evidence(axes: Any, details: Details) -> tuple[str, str]:
     edges = np.linspace(max(start, low - 2 * (high - low)) - 0.5, high + 0.5, 45)
     for name, values, colour in groups:
         shares = np.full(len(values), 1 / len(values))
-        axes.hist(
-            values.clip(edges[0], edges[-1]),
-            edges,
-            weights=shares,
-            color=colour,
-            alpha=0.6,
-            label=name,
-        )
+        inside = values.clip(edges[0], edges[-1])
+        axes.hist(inside, edges, weights=shares, color=colour, alpha=0.6, label=name)
     if not details.hidden_classes and details.evidence_floor > edges[0]:
         axes.axvline(details.evidence_floor, color="black", linewidth=1, label="threshold")
     axes.set(xlabel="log evidence", ylabel="share of rows")

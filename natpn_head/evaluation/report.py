@@ -10,8 +10,8 @@ from PIL import Image, ImageOps
 
 from natpn_head.basics.files import write_atomically
 from natpn_head.basics.text_table import format_value
+from natpn_head.evaluation.details import Details
 from natpn_head.evaluation.plots import plots_of
-from natpn_head.evaluation.result import Details
 
 THUMBNAIL = 96
 IN_UNITS = ("rmse", "mae", "width_90")
@@ -48,19 +48,12 @@ def write_report(path: Path, metrics: dict[str, float], verdict: str, details: D
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {"value": format_value, "thumbnail": _thumbnail}
     template = resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8")
-    plots = [
-        (title, text, _data_url("image/svg+xml", svg)) for title, text, svg in plots_of(details)
-    ]
+    plots = [(*words, _data_url("image/svg+xml", svg)) for *words, svg in plots_of(details)]
     unit = f", in {details.unit}" if details.unit else ""
     audit = None if details.findings.audit is None else details.findings.audit()
-    page = environment.from_string(template).render(
-        verdict=verdict,
-        metrics=metrics,
-        meanings=MEANINGS | {name: MEANINGS[name] + unit for name in IN_UNITS},
-        plots=plots,
-        details=details,
-        audit=audit,
-    )
+    meanings = MEANINGS | {name: MEANINGS[name] + unit for name in IN_UNITS}
+    environment.globals |= {"verdict": verdict, "metrics": metrics, "meanings": meanings}
+    page = environment.from_string(template).render(plots=plots, details=details, audit=audit)
     write_atomically(path, page.encode(errors="replace"))
 
 

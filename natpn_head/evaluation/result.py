@@ -2,51 +2,11 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from natpn_head.basics.text_table import format_table
-from natpn_head.evaluation.findings import Findings
-
-
-@dataclass(frozen=True)
-class Example:
-    """One input for the report: `shown` is its text, its picture or None."""
-
-    row: int
-    shown: Any
-    facts: dict[str, Any]
-    # The picture under its anomaly map.
-    overlay: Any = None
-
-
-@dataclass
-class Details:
-    """What the report draws. Arrays have one entry per labelled row."""
-
-    errors: np.ndarray
-    trust: np.ndarray
-    evidence: np.ndarray
-    evidence_floor: float
-    findings: Findings
-    confidence: np.ndarray | None = None
-    unfamiliar_evidence: np.ndarray | None = None
-    aurocs: dict[str, float] = field(default_factory=dict)
-    hidden_classes: int = 0
-    per_class: list[dict[str, Any]] = field(default_factory=list)
-    examples: dict[str, list[Example]] = field(default_factory=dict)
-    coverage: dict[float, float] = field(default_factory=dict)
-    # (rows, 4) of the first output: target, prediction, low and high.
-    intervals: np.ndarray | None = None
-    # For a target that is one vector, in their place: how far each 90% interval reaches.
-    reaches: np.ndarray | None = None
-    # Of errors and widths, where it is not the targets' own.
-    unit: str | None = None
-    # Without them, there are no `errors` and no `trust`.
-    has_targets: bool = True
+from natpn_head.evaluation.details import Details
+from natpn_head.evaluation.report import write_report
 
 
 class Evaluation(Mapping[str, float]):
@@ -79,6 +39,4 @@ class Evaluation(Mapping[str, float]):
 
         >>> head.evaluate(fresh_features, labels).save_html("report.html")
         """
-        from natpn_head.evaluation.report import write_report
-
         write_report(Path(path), self._metrics, self.verdict, self._details)

@@ -3,7 +3,7 @@
 import math
 
 from natpn_head.evaluation.comparison import OURS
-from natpn_head.evaluation.result import Details
+from natpn_head.evaluation.details import Details
 
 # Differences of AUROC within this are noise on a few thousand rows.
 LEVEL_WITHIN = 0.005

@@ -40,11 +40,9 @@ class LatentDensity(Term):
     def fit(cls, training: Training) -> Self | None:
         if training.latent_map is None:
             return None
-        w, groups, random = (
-            training.latent_map(training.rows.latent),
-            training.classes,
-            training.random,
-        )
+        w = training.latent_map(training.rows.latent)
+        groups = training.classes
+        random = training.random
         if groups is None:
             groups = torch.zeros(len(w)).long() if training.is_embedding else clusters(w, random)
         rank = min(MAX_RANK, MAX_NUMBERS // (len(groups.unique()) * w.shape[1]))
@@ -53,11 +51,9 @@ class LatentDensity(Term):
 
 def _with_layers(plain: Density, w: Tensor, training: Training) -> Density:
     """Unless the settings ask for them, layers stay only if they raise the validation likelihood."""
-    settings, validation, layers = (
-        training.settings,
-        training.validation,
-        training.settings.flow_layers,
-    )
+    settings = training.settings
+    validation = training.validation
+    layers = training.settings.flow_layers
     is_promising = w.shape[1] <= MAX_LEARNED_WIDTH and len(w) >= MIN_LEARNED_ROWS
     if layers == 0 or (layers is None and not (is_promising and validation.any())):
         return plain

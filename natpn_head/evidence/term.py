@@ -62,7 +62,7 @@ class Training:
 class Term(Part, ABC):
     """A score of an input, which is higher for more familiar ones."""
 
-    # Its weight in units of `unit`, where fitting/shares.py does not list it. A term without a
+    # Its weight in units of `unit`, where fitting/estimating/shares.py does not list it. A term without a
     # share is a penalty that is zero for most familiar inputs, and is added as it is.
     share: ClassVar[float] = 0.2
     # Whether it is part of the latent's normalized density, to which a certainty budget applies.

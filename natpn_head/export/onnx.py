@@ -42,9 +42,9 @@ class Graph(nn.Module):
         reading = Reading(latent=inputs[0])
         if self.adapter is not None:
             batch = dict(zip(self.names, inputs, strict=True))
-            reading = self.adapter.read(batch, head.labels.per_position, head.shift is not None)
+            reading = head.layout.read_padded(self.adapter, batch, head.shift is not None)
         scores = head.score(reading)
-        outputs: dict[str, Any] = {"value": scores.value} if head.labels.has_targets else {}
+        outputs: dict[str, Any] = {"value": scores.value} if "value" in family.recorded else {}
         scores = replace(scores, estimate=sharpened(scores.estimate, head.calibration.sharpening))
         if (probs := family.probs(scores.estimate, scores.log_evidence)) is not None:
             outputs |= {"probs": probs, "confidence": family.confidence(probs)}
@@ -60,10 +60,11 @@ class Graph(nn.Module):
 
 
 def export_head(head: FitState, path: Path, example: Tensor | None) -> None:
+    """Exports a head on features, and checks it on made-up ones and on the `example`."""
     head = head.on_cpu()
     network, random = head.network, torch.Generator().manual_seed(0)
     centre, scale = _usual_features(network)
-    positions = [4] if head.labels.per_position else []
+    positions = [4] * head.layout.feature_axes
 
     def features(rows: int) -> Inputs:
         noise = torch.randn(rows, *positions, network.width, generator=random)
@@ -85,6 +86,7 @@ def _usual_features(network: PosteriorNetwork) -> tuple[Tensor, Tensor]:
 
 
 def export_model(adapter: Adapter, head: FitState, path: Path, items: list[Any] | None) -> None:
+    """Exports a backbone with its head, and checks it on the `items` or on made-up inputs."""
     items = items or adapter.made_up_inputs()
     if not items:
         raise ValueError("The form of this backbone's inputs is unknown: pass example=inputs.")
@@ -92,7 +94,7 @@ def export_model(adapter: Adapter, head: FitState, path: Path, items: list[Any] 
         raise ValueError("ONNX runtimes need float32 weights; call model.float() first.")
     # A GPU rounds the operands of convolutions, so the graph is checked against the CPU.
     adapter, head = on_cpu(adapter, adapter.processor), head.on_cpu()
-    rows = adapter.encode(items[:4], head.labels.per_position) * 3
+    rows = head.layout.encode(adapter, items[:4]) * 3
     together = [rows[index] for index in similar_rows(adapter, rows, len(rows))[-1]]
     batches = [adapter.place(adapter.collate(part)) for part in (together, rows[:1], together[:2])]
     with in_eval_mode(adapter.backbone):
@@ -107,6 +109,7 @@ def _export(
     preprocessing: dict[str, Any],
     path: Path,
 ) -> None:
+    """Traces the graph on the first batch, and writes it only if it agrees with PyTorch on all."""
     runtime = require("onnxruntime", "onnx")
     if sum(tensor.nbytes for tensor in (*graph.parameters(), *graph.buffers())) > MAX_BYTES:
         raise ValueError("This model is over 2 GB, which one ONNX file cannot hold.")
@@ -136,6 +139,7 @@ def _export(
 
 
 def _check(found: dict[str, np.ndarray], truth: dict[str, np.ndarray]) -> None:
+    """Raises if the graph's outputs differ from PyTorch's by more than rounding explains."""
     evidence = truth["log_evidence"]
     limits = {"log_evidence": 100 * TOLERANCE * (1 + 0.1 * np.abs(evidence)), "familiarity": 0.06}
     if "probs" in truth:

@@ -50,6 +50,12 @@ class Family(Part, ABC):
     # What a table calls the `interval_cells` of a 90% interval.
     interval_columns: ClassVar[tuple[str, ...]] = ("low_90", "high_90")
 
+    # The fields of a prediction's records.
+    recorded: ClassVar[tuple[str, ...]] = (
+        *("value", "confidence", "familiarity", "decision"),
+        *("log_evidence", "aleatoric", "epistemic"),
+    )
+
     log_spread: Tensor
 
     def __init__(self, shape: Sequence[int] = (), classes: int = 0) -> None:
@@ -73,6 +79,9 @@ class Family(Part, ABC):
     def log_prior_evidence(self) -> Tensor | float:
         """log n₀."""
 
+    def require_target(self, wanted: str) -> None:
+        """Raises if the family predicts nothing, and says that `wanted` needs a target."""
+
     def match_prior(self, targets: Tensor) -> None:
         """Sets the prior from the training targets, where it depends on them."""
 
@@ -82,7 +91,7 @@ class Family(Part, ABC):
 
     @abstractmethod
     def link(self, outputs: Tensor) -> Tensor:
-        """The estimate."""
+        """Turns the decoder's outputs into the estimate."""
 
     @abstractmethod
     def statistics(self, targets: Tensor) -> Tensor:
@@ -101,7 +110,7 @@ class Family(Part, ABC):
         return (estimates + log_shares).logsumexp(0)
 
     def adopt(self, logits: Tensor) -> Tensor:
-        """A kept classifier's outputs, as the first stage's."""
+        """Turns a kept classifier's logits into the outputs of the decoder's first stage."""
         return logits
 
     def own_value(self, logits: Tensor) -> Tensor:
@@ -118,7 +127,7 @@ class Family(Part, ABC):
         return self.pool(estimates, log_shares), log_evidence.logsumexp(0)
 
     def observe(self, targets: Tensor) -> Posterior:
-        """The update from N observations (N, *shape)."""
+        """The posterior after N observations (N, *shape)."""
         statistics = self.statistics(targets)
         return self.posterior(*self.combine(statistics, statistics.new_zeros(len(targets))))
 
@@ -127,7 +136,7 @@ class Family(Part, ABC):
         mean: Tensor = self.posterior(estimate, log_evidence).predictive().mean
         return mean
 
-    def logits(self, estimate: Tensor, log_evidence: Tensor) -> Tensor:
+    def logits(self, estimate: Tensor, log_evidence: Tensor) -> Tensor | None:
         """What `forward` returns as logits."""
         return self.value(estimate, log_evidence)
 
@@ -180,7 +189,7 @@ class Family(Part, ABC):
         return self.value(estimate, log_evidence)
 
     def closed(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-        """An interval, back from that scale."""
+        """Takes the ends of an interval back from the scale of `opened`."""
         return low, high
 
     def credible(self, centre: Tensor, deviation: Tensor, level: float) -> tuple[Tensor, Tensor]:
@@ -191,12 +200,12 @@ class Family(Part, ABC):
     def open_gap(self, first: Tensor, second: Tensor) -> Tensor:
         return first - second
 
-    def prior_doubt(self) -> Tensor:
-        """The deviation on that scale before any row is seen; by default an unknown angle's."""
+    def prior_deviation(self) -> Tensor:
+        """The deviation on the scale of `opened` before any row is seen; by default an unknown angle's."""
         return torch.tensor(math.pi / math.sqrt(3))
 
     def unsettled(self, estimate: Tensor, log_evidence: Tensor) -> Tensor | float:
-        """A variance on that scale which fits on few rows share, so their gap does not show it."""
+        """A further variance on the scale of `opened`, for errors that all fits on few rows share."""
         return 0.0
 
     def interval_cells(self, low: Tensor, high: Tensor, /) -> tuple[Tensor, ...]:
@@ -212,7 +221,7 @@ class Family(Part, ABC):
         return per_row[..., None] if self.each else per_row
 
     def _per_output(self, outputs: Tensor, parameters: int = 1) -> Tensor:
-        """(..., parameters · K) to (..., *shape, parameters)."""
+        """Reshapes (..., parameters · K) outputs to (..., *shape, parameters)."""
         blocks = outputs.unflatten(-1, (parameters, -1)).transpose(-1, -2)
         per_output: Tensor = blocks if self.shape else blocks.squeeze(-2)
         return per_output
@@ -222,6 +231,7 @@ class ClassFamily(Family):
     """A family whose predictions are labels, with probabilities and label sets."""
 
     tempered = can_keep_classifier = True
+    interval_columns = ()
 
     @property
     def stages(self) -> tuple[int, ...]:
@@ -241,11 +251,11 @@ class ClassFamily(Family):
     def closed(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         return low.clamp(min=0).sin().square(), high.clamp(max=math.pi / 2).sin().square()
 
-    def prior_doubt(self) -> Tensor:
+    def prior_deviation(self) -> Tensor:
         return torch.tensor(0.5)
 
     def unsettled(self, estimate: Tensor, log_evidence: Tensor) -> Tensor | float:
-        """A share of the chance of error, since more rows would settle some doubtful labels."""
+        """A share of the chance of error, since more rows would change some uncertain labels."""
         probs = self.probs(estimate, log_evidence)
         return 0.25 * (torch.minimum(probs, 1 - probs) if self.shape else 1 - probs.amax(-1))
 

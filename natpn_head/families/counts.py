@@ -104,7 +104,7 @@ class CountFamily(Family):
         return targets.log()[..., None]
 
     def residuals(self, values: Tensor, targets: Tensor) -> Tensor:
-        """Between roots, since the noise grows with the mean."""
+        """The errors between square roots, since the noise of a count grows with its mean."""
         return (values.sqrt() - targets.sqrt()).abs()
 
     def opened(self, estimate: Tensor, log_evidence: Tensor, value: Tensor) -> Tensor:
@@ -113,7 +113,7 @@ class CountFamily(Family):
     def closed(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         return low.exp(), high.exp()
 
-    def prior_doubt(self) -> Tensor:
+    def prior_deviation(self) -> Tensor:
         return (self.prior_variance / self.prior_mean.square()).log1p().sqrt()
 
     def pseudo_counts(self, estimate: Tensor, log_evidence: Tensor) -> tuple[Tensor, Tensor]:

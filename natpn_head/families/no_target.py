@@ -22,6 +22,17 @@ class NoTargetFamily(Family):
     name = "none"
     task = "anomaly"
     labels = NoLabels
+    recorded = ("familiarity", "decision", "log_evidence")
+    interval_columns = ()
+
+    def require_target(self, wanted: str) -> NoReturn:
+        no_target(wanted)
+
+    def logits(self, estimate: Tensor, log_evidence: Tensor) -> None:
+        return None
+
+    def members(self, targets: Tensor) -> Tensor:
+        return targets[:, None][:, :0]
 
     @property
     def stages(self) -> tuple[int, ...]:

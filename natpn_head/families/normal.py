@@ -140,7 +140,7 @@ class NormalFamily(Family):
         self.needs_float64 = not fits_float32.all()
 
     def _units(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        """If they need float64 and the device has none, they and the estimates are on the CPU."""
+        """The targets' mean and deviation; on the CPU if they need float64 and the device lacks it."""
         dtype, device = like.dtype, like.device
         if self.needs_float64:
             dtype, device = torch.float64, device if has_float64(device) else CPU
@@ -195,7 +195,7 @@ class NormalFamily(Family):
         )
         return centre + self._per_target(share).to(centre.dtype) * (estimate[..., 0] - centre)
 
-    def prior_doubt(self) -> Tensor:
+    def prior_deviation(self) -> Tensor:
         return self._units(self.log_spread)[1]
 
     def target_entropy(self, estimate: Tensor) -> Tensor:

@@ -211,12 +211,12 @@ class VonMisesFisherFamily(Family):
         return torch.cat([_unit(self._vectors(outputs)), log_kappa], -1)
 
     def statistics(self, targets: Tensor) -> Tensor:
-        """With the κ of a decoder that says nothing."""
+        """The targets as estimates, with the κ of a decoder that says nothing."""
         log_kappa = self._log_kappa(-self.log_spread).expand(*targets.shape[:-1], 1)
         return torch.cat([targets, log_kappa.to(targets.dtype)], -1)
 
     def pool(self, estimates: Tensor, log_shares: Tensor) -> Tensor:
-        """Such that κ·χ is the weighted mean of the members' own."""
+        """Pools estimates such that κ·χ is the weighted mean of the members' own."""
         log_weights = log_shares + estimates[..., -1:]
         direction = (log_weights.softmax(0) * estimates[..., :-1]).sum(0)
         return torch.cat([direction, log_weights.logsumexp(0)], -1)
@@ -237,7 +237,7 @@ class VonMisesFisherFamily(Family):
         return _entropy(estimate[..., -1].exp(), self.dimensions)
 
     def nonconformity(self, estimate: Tensor, log_evidence: Tensor, targets: Tensor) -> Tensor:
-        """The miss over the expected one. In many dimensions, tails would all be 0 or 1."""
+        """Each miss over the expected one. Tail probabilities would all be 0 or 1 in many dimensions."""
         predictive = self.posterior(estimate, log_evidence).predictive()
         ratio: Tensor = _miss(predictive.loc, targets) / predictive.mean_miss()
         return ratio.clamp(min=LEAST_NONCONFORMITY)
@@ -249,18 +249,18 @@ class VonMisesFisherFamily(Family):
         return _angle(values, targets).rad2deg()
 
     def residuals(self, values: Tensor, targets: Tensor) -> Tensor:
-        """Past the usual error, since in many dimensions none is near zero."""
+        """How far each error exceeds the usual one, since in many dimensions none is near zero."""
         errors = self.errors(values, targets)
         return errors - errors.median()
 
     def open_gap(self, first: Tensor, second: Tensor) -> Tensor:
         return _angle(first, second)
 
-    def prior_doubt(self) -> Tensor:
+    def prior_deviation(self) -> Tensor:
         return self.scatter.sqrt().atan2(self.resultant.norm())
 
     def credible(self, centre: Tensor, deviation: Tensor, level: float) -> tuple[Tensor, Tensor]:
-        """For a gap in a plane. One that is spread over more dimensions varies less than that."""
+        """The credible cone, for a gap in a plane. A gap over more dimensions varies less than that."""
         return centre, (math.sqrt(-math.log1p(-level)) * deviation).clamp(max=math.pi)
 
     def interval_cells(self, axis: Tensor, half_angle: Tensor, /) -> tuple[Tensor, ...]:

@@ -12,7 +12,7 @@ from natpn_head.basics.settings import Settings
 
 @dataclass(frozen=True)
 class Context:
-    """`device` and `dtype` are where the head is fitted and runs. `random` gives every draw."""
+    """The task, settings and device of one fit. `random` gives every draw, so a seed repeats the fit."""
 
     task: str
     settings: Settings
@@ -27,7 +27,7 @@ class Context:
 
 @contextmanager
 def training_modes() -> Iterator[None]:
-    """Differentiable and float32, whatever the caller's modes, which come back after."""
+    """Switches gradients on, autocast off and the default dtype to float32, for a while."""
     with (
         torch.inference_mode(False),
         torch.enable_grad(),

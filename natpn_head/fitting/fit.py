@@ -7,22 +7,21 @@ import torch
 from torch import Tensor
 
 from natpn_head.basics.precision import full_products
-from natpn_head.calibration.drift import SKETCH_WIDTH, with_signals
+from natpn_head.calibration.drift import SKETCH_WIDTH, signal_columns
 from natpn_head.data.rows import Scores
 from natpn_head.fitting.context import Context, training_modes
-from natpn_head.fitting.good_examples import GoodExamples
-from natpn_head.fitting.patch_pool import with_patches_of_every_row
-from natpn_head.fitting.recipes import RECIPES
-from natpn_head.fitting.sample import Sample
-from natpn_head.fitting.shift import fit_shift
-from natpn_head.fitting.wild import without_wild_rows
+from natpn_head.fitting.estimating.shift import fit_shift
+from natpn_head.fitting.gathering.patch_pool import with_patches_of_every_row
+from natpn_head.fitting.gathering.sample import Sample
+from natpn_head.fitting.gathering.wild_rows import without_wild_rows
+from natpn_head.fitting.recipes import recipe_for
 from natpn_head.labels import Labels
 from natpn_head.network import PosteriorNetwork, ShiftSignal
 
 
 @dataclass(frozen=True)
 class Fit:
-    """`held_out` are the out-of-fold scores of the sample's rows at the indices `rows`."""
+    """What a fit gives. `held_out` are out-of-fold scores of the sample's rows at the indices `rows`."""
 
     labels: Labels
     sample: Sample
@@ -31,7 +30,7 @@ class Fit:
     sketching: Tensor
     held_out: Scores
     rows: Tensor
-    doubt: Tensor | None
+    standard_error: Tensor | None
 
 
 @training_modes()
@@ -42,14 +41,15 @@ def fit_head(
     trained: PosteriorNetwork | None = None,
     jointly: bool = False,
 ) -> Fit:
-    """From scratch; or around a network that the user's loop, or else joint training, `trained`.
+    """Fits a head on a sample: from scratch, or around a network that was already `trained`.
+
+    `jointly` says that `fit` itself trained it with the backbone, and not the user's own loop.
 
     Products over the rows run on the context's device. All that is returned is on the CPU.
     """
     given = with_patches_of_every_row(sample)
     sample, tame = without_wild_rows(given)
-    kind = RECIPES[context.settings.recipe] if labels.has_targets else GoodExamples
-    recipe = kind(sample, labels, context)
+    recipe = recipe_for(context)(sample, labels, context)
     with full_products(context.device):
         folds = recipe.folds()
         if trained is None:
@@ -64,19 +64,17 @@ def fit_head(
         shape = (network.width, min(SKETCH_WIDTH, network.width))
         sketching = torch.randn(shape, generator=context.random)
         estimate = network.family.link(candidate.outputs)
-        scores = network.scores_of(estimate, candidate.log_evidence, rows)
-    scores = replace(scores, shift=shift_scores, targets=rows.targets, labelled=rows.labelled)
-    # Sampled positions cannot stand for the whole inputs that `drift` compares.
-    if folds.count and not labels.per_position:
-        # A row that was given no group has its own hash for one.
-        groups = rows.groups + torch.arange(len(rows)) * (rows.groups == rows.keys)
-        groups_or_none = None if torch.equal(rows.groups, rows.keys) else groups
-        scores = replace(
-            with_signals(scores, rows, sketching), keys=rows.keys, groups=groups_or_none
-        )
+        own = network.scores_of(estimate, candidate.log_evidence, rows).tensors()
+    own |= {"owners": rows.owners, "targets": rows.targets, "labelled": rows.labelled}
+    # `drift` compares means over whole inputs, for which a sample of their parts cannot stand.
+    if folds.count and rows.locations is None:
+        own |= signal_columns(rows, sketching) | {"keys": rows.keys}
+        if not torch.equal(rows.groups, rows.keys):
+            # A row that was given no group has its own hash for one, which copies would share.
+            own["groups"] = rows.groups + torch.arange(len(rows)) * (rows.groups == rows.keys)
+    scores = Scores(**own, shift=shift_scores)
     unseen = slice(None if folds.count else 0)
     given = replace(given, patches=candidate.patches)
     indices = tame[folds.scored][unseen]
-    return Fit(
-        labels, given, network, shift, sketching, scores.take(unseen), indices, candidate.doubt
-    )
+    held_out, error = scores.take(unseen), candidate.standard_error
+    return Fit(labels, given, network, shift, sketching, held_out, indices, error)

@@ -5,11 +5,12 @@ from natpn_head.basics.notices import listed, warn
 from natpn_head.calibration import DEFAULT_FALSE_ALARM, rows_needed
 from natpn_head.fitting.fit import Fit
 
-# Too few rows to set a rare class's allowance, if the usual class has this many times more.
+# Too few rows to set a rare class's offset, if the usual class has this many times more.
 FEW_ROWS, RARER = 10, 10
 
 
 def warn_of_weaknesses(head: Fit) -> None:
+    """Warns of too few held-out rows, constant features, tiny classes and missing targets."""
     sample, table, held_out = head.sample, head.sample.table, len(head.held_out)
     if held_out < (needed := rows_needed(DEFAULT_FALSE_ALARM)):
         warn(

@@ -1,6 +1,5 @@
 """Labels that name classes."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -13,13 +12,12 @@ from natpn_head.labels.base import (
     Label,
     Labels,
     Where,
-    at_cell_centres,
+    in_row,
     is_missing,
     is_sequence,
     plain,
-    rank_of,
 )
-from natpn_head.labels.masks import Mask, labels_of_masks
+from natpn_head.labels.masks import Mask
 
 
 class ClassLabels(Labels):
@@ -30,22 +28,10 @@ class ClassLabels(Labels):
     def depth(self) -> int:
         return 0
 
-    def looks_per_position(self, rows: list[Any]) -> bool:
-        return any(
-            isinstance(row, Mask) or (is_sequence(row) and (len(row) > 1 or rank_of(row) > 1))
-            for row in rows[:100]
-        )
-
-    def check_fittable(self) -> None:
-        if len(self.classes) < 2 and self.per_position:
-            raise ValueError(
-                f"Classification needs at least two classes, but there is only {self.classes}. "
-                "Label another class too. −100 is ignored, and so is 255 beside small class numbers."
-            )
+    def check_fittable(self, advice: str) -> None:
         if len(self.classes) < 2:
             raise ValueError(
-                f"Classification needs at least two classes, but there is only {self.classes}. "
-                'Add rows of another class; or, if these are all good examples, use task="anomaly".'
+                f"Classification needs at least two classes, but there is only {self.classes}. {advice}"
             )
 
     def adopt(self, names: list[Label], rows: list[Any] | None) -> Self:
@@ -63,29 +49,18 @@ class ClassLabels(Labels):
     def decode(self, values: Tensor) -> Any:
         return np.array(self.classes, dtype=object)[values.numpy()].tolist()
 
-    def encode_positions(self, row: Any, grid: Sequence[int], index: int) -> tuple[Tensor, Tensor]:
-        if not isinstance(row, Mask):
-            return super().encode_positions(row, grid, index)
-        cells = at_cell_centres(row.pixels, grid, index) if len(grid) == 2 else row.pixels
-        labels = row.labels(self.classes)
-        values = [labels[cell] for cell in cells.ravel().tolist()]
-        return self._encode_labelled(*self._positions(values, index), grid, index)
-
-    def _labels_present(self, rows: list[Any]) -> list[list[Any]]:
-        masks = [row for row in rows if isinstance(row, Mask)]
-        found = iter(labels_of_masks(masks, self.classes, can_grow=self.own_names is None))
-        return super()._labels_present([next(found) if isinstance(x, Mask) else x for x in rows])
-
     def index_of(self, label: Any) -> int:
-        return int(ClassLabels._encode(self, [label], lambda _: "the list")[0])
+        return int(ClassLabels.encode(self, [label], lambda _: "the list")[0])
 
-    def knows(self, values: list[Any]) -> list[bool]:
-        """For each single label, whether it is one of ours. Raises at one that is no label."""
+    def indices_of(self, values: list[Any], where: Where = in_row) -> Tensor:
+        """Each single label's class, or −1 if it is not one of ours. Raises at one that is no label."""
         lookup, folds = self._lookup(), self.own_names is not None
-        labels = [_class_label(x, index, "row {}".format) for index, x in enumerate(values)]
-        return [label in lookup or (folds and _folded(label) in lookup) for label in labels]
+        labels = (_class_label(x, index, where) for index, x in enumerate(values))
+        found = [lookup.get(x, lookup.get(_folded(x), -1) if folds else -1) for x in labels]
+        return torch.tensor(found, dtype=torch.long)
 
     def _lookup(self) -> dict[Label, int]:
+        """From each accepted spelling of a class to its index. A kept classifier has several."""
         lookup: dict[Label, int] = {}
         if self.own_names is not None:
             lookup |= {index: index for index in range(len(self.own_names))}
@@ -93,9 +68,9 @@ class ClassLabels(Labels):
             lookup |= {name: index for index, name in enumerate(self.own_names)}
         return lookup | {label: index for index, label in enumerate(self.classes)}
 
-    def _learn(self, values: list[Any], where: Where) -> Self:
+    def learn(self, values: list[Any], where: Where = in_row) -> Self:
         if self.own_names is not None:
-            ClassLabels._encode(self, values, where)
+            ClassLabels.encode(self, values, where)
             return self
         first_seen: dict[Label, int] = {}
         for index, value in enumerate(values):
@@ -111,22 +86,16 @@ class ClassLabels(Labels):
                 )
         return replace(self, classes=[*self.classes, *sorted(new)])
 
-    def _encode(self, values: list[Any], where: Where) -> Tensor:
-        lookup = self._lookup()
-        indices = []
-        for index, value in enumerate(values):
-            label = _class_label(value, index, where)
-            found = lookup.get(label)
-            if found is None and self.own_names is not None:
-                found = lookup.get(_folded(label))
-            if found is None:
-                fix = "Correct it, or teach it with update()."
-                if self.own_names is not None:
-                    fix = "keep_classifier=True cannot add classes: use these or their indices."
-                shown = f"{self.classes[:10]}{' …' if len(self.classes) > 10 else ''}"
-                raise ValueError(f"The label {label!r} in {where(index)} is not in {shown}. {fix}")
-            indices.append(found)
-        return torch.tensor(indices, dtype=torch.long)
+    def encode(self, values: list[Any], where: Where = in_row) -> Tensor:
+        indices = self.indices_of(values, where)
+        for index in (indices < 0).nonzero()[:1, 0].tolist():
+            fix = "Correct it, or teach it with update()."
+            if self.own_names is not None:
+                fix = "keep_classifier=True cannot add classes: use these or their indices."
+            label = _class_label(values[index], index, where)
+            shown = f"{self.classes[:10]}{' …' if len(self.classes) > 10 else ''}"
+            raise ValueError(f"The label {label!r} in {where(index)} is not in {shown}. {fix}")
+        return indices
 
 
 def _folded(label: Label) -> Label:
@@ -134,6 +103,7 @@ def _folded(label: Label) -> Label:
 
 
 def _class_label(value: Any, index: int, where: Where) -> Label:
+    """One class label in Python's own types. Raises, with the fix, if the value cannot be one."""
     value = plain(value)
     if is_sequence(value) and len(value) == 1:
         value = plain(value[0])
@@ -168,15 +138,12 @@ class LabelSets(ClassLabels):
     def depth(self) -> int:
         return 1
 
-    def looks_per_position(self, rows: list[Any]) -> bool:
-        return Labels.looks_per_position(self, rows)
-
-    def check_fittable(self) -> None:
+    def check_fittable(self, advice: str) -> None:
         if not self.classes:
             raise ValueError("No row has any label. Give lists of labels or a boolean matrix.")
 
     def adopt(self, names: list[Label], rows: list[Any] | None) -> Self:
-        if rows and not self.per_position and not self._is_matrix(rows):
+        if rows and not self._is_matrix(rows):
             return super().adopt(names, rows)
         return replace(self, classes=list(names), own_names=names)
 
@@ -186,7 +153,7 @@ class LabelSets(ClassLabels):
         return [self.classes[index] for index in values.nonzero()[:, 0].tolist()]
 
     def _is_matrix(self, values: list[Any]) -> bool:
-        """Equal rows of 0 and 1 are indicators, unless they could only be lists of labels."""
+        """Whether the rows are indicators: equally long, of 0 and 1, and not clearly lists of labels."""
         if not values or not all(is_sequence(row) for row in values):
             return False
         width = len(values[0])
@@ -199,6 +166,7 @@ class LabelSets(ClassLabels):
         return not could_be_lists or bool(width == 2 and (matrix[:, 0] == matrix[:, 1]).any())
 
     def _flatten(self, values: list[Any], where: Where) -> tuple[list[Any], list[int]]:
+        """All labels of all rows, and each one's row."""
         for index, row in enumerate(values):
             if not is_sequence(row):
                 raise ValueError(
@@ -208,18 +176,18 @@ class LabelSets(ClassLabels):
         owners = [index for index, row in enumerate(values) for _ in row]
         return [label for row in values for label in row], owners
 
-    def _learn(self, values: list[Any], where: Where) -> Self:
+    def learn(self, values: list[Any], where: Where = in_row) -> Self:
         if not self._is_matrix(values):
             flat, owners = self._flatten(values, where)
-            return super()._learn(flat, lambda i: where(owners[i]))
+            return super().learn(flat, lambda i: where(owners[i]))
         width = len(values[0])
         by_index = self.own_names is None and self.classes == list(range(len(self.classes)))
         if by_index and width > len(self.classes):
             return replace(self, classes=list(range(width)))
-        self._encode(values, where)
+        self.encode(values, where)
         return self
 
-    def _encode(self, values: list[Any], where: Where) -> Tensor:
+    def encode(self, values: list[Any], where: Where = in_row) -> Tensor:
         if self._is_matrix(values):
             if len(values[0]) != len(self.classes):
                 raise ValueError(
@@ -229,5 +197,5 @@ class LabelSets(ClassLabels):
             return torch.tensor(np.asarray(values), dtype=torch.float32)
         flat, owners = self._flatten(values, where)
         matrix = torch.zeros(len(values), len(self.classes), dtype=torch.float32)
-        matrix[owners, super()._encode(flat, lambda i: where(owners[i]))] = 1
+        matrix[owners, super().encode(flat, lambda i: where(owners[i]))] = 1
         return matrix

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from natpn_head.labels.base import Label, Labels, Where, is_sequence
+from natpn_head.labels.base import Label, Labels, Where, in_row, is_sequence
 
 # How far a direction's length may be from 1: enough for components rounded to two decimals.
 LENGTH_TOLERANCE = 0.02
@@ -21,8 +21,8 @@ class RealTargets(Labels):
     """One number, or a fixed number of them, per row."""
 
     def ignored(self, targets: Tensor) -> Tensor:
-        # As a whole row's target, -100 is a value like any other.
-        return super().ignored(targets) if self.per_position else targets.isnan()
+        # As a whole input's target, -100 is a value like any other.
+        return targets.isnan()
 
     def adopt(self, names: list[Label], rows: list[Any] | None) -> Self:
         return replace(self, shape=[len(names)] if len(names) > 1 else [], own_names=names)
@@ -30,15 +30,15 @@ class RealTargets(Labels):
     def decode(self, values: Tensor) -> Any:
         return values
 
-    def _learn(self, values: list[Any], where: Where) -> Self:
+    def learn(self, values: list[Any], where: Where = in_row) -> Self:
         if self.own_names is not None or self.shape_is_known:
-            self._encode(values, where)
+            self.encode(values, where)
             return self
         learned = replace(self, shape=list(np.shape(values[0]))[:1], shape_is_known=True)
-        learned._encode(values, where)
+        learned.encode(values, where)
         return learned
 
-    def _encode(self, values: list[Any], where: Where) -> Tensor:
+    def encode(self, values: list[Any], where: Where = in_row) -> Tensor:
         width = math.prod(self.shape)
         try:
             targets = np.asarray(values, dtype=float)
@@ -60,6 +60,7 @@ class RealTargets(Labels):
         return torch.from_numpy(targets.reshape(len(values), *self.shape).copy())
 
     def _problems(self, targets: np.ndarray) -> Iterable[tuple[np.ndarray, str]]:
+        """Yields a mask of the invalid targets, with what is wrong, for each kind of fault."""
         yield ~np.isfinite(targets), "it is missing or infinite. Fill it in or drop that row"
 
 
@@ -92,7 +93,7 @@ class Counts(RealTargets):
 
 
 class Angles(RealTargets):
-    """Radians."""
+    """One angle in radians, or a fixed number of them, per row."""
 
     def ignored(self, targets: Tensor) -> Tensor:
         return Labels.ignored(self, targets)
@@ -111,7 +112,7 @@ class Directions(RealTargets):
     def ignored(self, targets: Tensor) -> Tensor:
         return Labels.ignored(self, targets)
 
-    def _learn(self, values: list[Any], where: Where) -> Self:
+    def learn(self, values: list[Any], where: Where = in_row) -> Self:
         if not self.shape_is_known:
             # Most rows' size, so that an odd first row is the one to be named.
             sizes = Counter(len(value) for value in values if is_sequence(value))
@@ -123,11 +124,11 @@ class Directions(RealTargets):
                     'radians and use task="angle". For latitude a and longitude b, give '
                     "(cos a cos b, cos a sin b, sin a)."
                 )
-            return replace(self, shape=[size], shape_is_known=True)._learn(values, where)
-        return super()._learn(values, where)
+            return replace(self, shape=[size], shape_is_known=True).learn(values, where)
+        return super().learn(values, where)
 
-    def _encode(self, values: list[Any], where: Where) -> Tensor:
-        return torch.nn.functional.normalize(super()._encode(values, where), dim=-1)
+    def encode(self, values: list[Any], where: Where = in_row) -> Tensor:
+        return torch.nn.functional.normalize(super().encode(values, where), dim=-1)
 
     def _problems(self, targets: np.ndarray) -> Iterable[tuple[np.ndarray, str]]:
         yield from super()._problems(targets)

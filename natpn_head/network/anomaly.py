@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from natpn_head.data.rows import Reading, Scores
+from natpn_head.data.rows import Outputs, Reading
 from natpn_head.evidence import Evidence
 from natpn_head.evidence.patches import PatchEvidence
 from natpn_head.families import Family
@@ -13,7 +13,7 @@ from natpn_head.network.posterior import NO_EVIDENCE, PosteriorNetwork
 
 
 class AnomalyNetwork(PosteriorNetwork):
-    """`evidence` judges an input as a whole, and `patches`, if it is a picture, its parts."""
+    """A network without a decoder. `evidence` judges a whole input, and `patches` a picture's parts."""
 
     name = "anomaly network"
 
@@ -27,7 +27,7 @@ class AnomalyNetwork(PosteriorNetwork):
         scores = self.score(reading)
         return scores.estimate, scores.log_evidence
 
-    def score(self, reading: Reading, with_votes: bool = True) -> Scores:
+    def score(self, reading: Reading, with_votes: bool = True) -> Outputs:
         estimate, whole = super().forward(reading)
         if self.patches is None:
             return self.scores_of(estimate, whole, reading)

@@ -6,7 +6,7 @@ from torch import Tensor
 from natpn_head.basics import limits
 from natpn_head.basics.limits import MAX_FEATURE
 from natpn_head.basics.part import Part
-from natpn_head.data.rows import Reading, Scores
+from natpn_head.data.rows import Outputs, Reading
 from natpn_head.density.affine import Affine
 from natpn_head.density.bank import Bank, vote_logits
 from natpn_head.density.reductions import length
@@ -51,7 +51,7 @@ class PosteriorNetwork(Part):
         return self.family.link(outputs), torch.where(usable, log_evidence, NO_EVIDENCE)
 
     def outputs(self, reading: Reading, with_votes: bool = True) -> tuple[Tensor, Views]:
-        """The decoder's, and the views that they share with the evidence."""
+        """The decoder's outputs blended with any votes, and the views that the evidence needs."""
         z = self.encode(reading.latent)
         outputs = self.decode(z, reading.logits)
         views = self.evidence.views(z, reading.logits, reading.layers)
@@ -70,7 +70,7 @@ class PosteriorNetwork(Part):
     def reads_patches(self) -> bool:
         return False
 
-    def score(self, reading: Reading, with_votes: bool = True) -> Scores:
+    def score(self, reading: Reading, with_votes: bool = True) -> Outputs:
         return self.scores_of(*self.forward(reading, with_votes), reading)
 
     def encode(self, latent: Tensor) -> Tensor:
@@ -81,8 +81,8 @@ class PosteriorNetwork(Part):
         blocks += [] if self.decoder is None else [self.decoder.forward(z)]
         return blocks[0] if len(blocks) == 1 else torch.cat(blocks, -1)
 
-    def scores_of(self, estimate: Tensor, log_evidence: Tensor, reading: Reading) -> Scores:
-        """Adds the point prediction: a kept classifier's own, wherever it has one."""
+    def scores_of(self, estimate: Tensor, log_evidence: Tensor, reading: Reading) -> Outputs:
+        """Bundles an estimate and its evidence with the prediction, which a kept classifier makes."""
         value, logits = self.family.value(estimate, log_evidence), reading.logits
         if logits is not None:
             own = self.family.own_value(logits).to(value.device).to(value.dtype)
@@ -90,7 +90,7 @@ class PosteriorNetwork(Part):
             value = torch.where(
                 finite if own.ndim == finite.ndim else finite[..., None], own, value
             )
-        return Scores(estimate=estimate, log_evidence=log_evidence, value=value, mask=reading.mask)
+        return Outputs(estimate=estimate, log_evidence=log_evidence, value=value)
 
     def blank(self, *rows: int) -> Reading:
         """A reading of zeros, with all that this network reads."""
@@ -104,7 +104,7 @@ class PosteriorNetwork(Part):
         return Reading(latent=like.new_zeros(*rows, self.width), logits=logits, layers=layers)
 
     def _readable(self, reading: Reading) -> tuple[Reading, Tensor]:
-        """In the head's dtype, with zeros for rows of NaN or infinity, and a mask of the others."""
+        """The reading in the head's dtype with non-finite rows zeroed, and a mask of the finite ones."""
         limits.check_same_width(reading.latent.shape[-1], self.width)
         dtype = self.evidence.offset.dtype
         latent, logits, layers = reading.latent.to(dtype), reading.logits, reading.layers

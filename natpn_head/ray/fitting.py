@@ -4,8 +4,9 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, cast
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any
 
 import torch
 from safetensors.torch import load
@@ -16,9 +17,9 @@ from natpn_head.basics import limits
 from natpn_head.basics.files import serialized
 from natpn_head.basics.notices import require
 from natpn_head.data.frames import LABEL_NAMES
-from natpn_head.data.rows import Reading
+from natpn_head.data.rows import Batch, Inputs, Items
 from natpn_head.data.source import Source
-from natpn_head.encoding.batches import Batch, Pass, digest
+from natpn_head.encoding.batches import Pass, digest
 from natpn_head.encoding.encoder import Encoder
 from natpn_head.families import families_for
 from natpn_head.fitting.context import Context
@@ -75,16 +76,17 @@ def fit(
     data = data.pinned(list(dict.fromkeys([*columns.names, *noted])))
     limits.check_rows(count := data.count())
     rows = Rows(data, columns, columns.read(first_rows(data)), count, _read_notes(data, noted))
-    encoder = cast(Encoder, SharedEncoder(model, rows, workers, options))
+    encoder = model._encoder()
+    source = encoder.source(rows, None)
+    source.size, source.carries_labels = count, False
     context = Context(model.task, model.head_config, encoder.device, encoder.dtype, progress)
-    given = (None if name is None else rows.notes[name] for name in (labels, groups, ids))
-    own_labels, own_groups, own_ids = given
+    own_labels, own_groups, own_ids = (rows.notes.get(x or "") for x in (labels, groups, ids))
     if isinstance(own_labels, Numbered):
         own_labels = _by_name(own_labels, model.task, encoder.keeps_classifier)
-    state = local.fit(
-        encoder, model._head, context, rows, own_labels, own_groups, own_ids, unfamiliar, False, run
-    )
-    model._head = state.replace(columns=rows.feature_names)
+    read = partial(_read_in_workers, model, rows, workers, options)
+    given = (own_labels, own_groups, own_ids, unfamiliar)
+    request = local.Request(source, run, *given, columns=rows.feature_names, read=read)
+    model._head = local.fit(encoder, model._head, context, request)
     return model
 
 
@@ -111,55 +113,44 @@ class Rows:
             start = max(start - len(table), 0)
 
 
-class SharedEncoder:
-    """Stands in for a model's encoder, but gets the batches of `rows` from workers."""
+def _read_in_workers(
+    model: Learner,
+    rows: Rows,
+    workers: int | None,
+    options: dict[str, Any],
+    source: Source,
+    run: Pass,
+) -> Iterator[Batch]:
+    """The batches that the model's encoder would give for `rows`, from Ray's workers."""
+    encoder, quiet = model._encoder(), replace(run, progress=False)
+    # The backbone is probed here, so that every worker gets the plan that will be saved.
+    list(encoder.batches(encoder.source(rows.first, None), quiet))
+    data = rows.data.dataset(list(dict.fromkeys([*rows.columns.names, *rows.notes])))
+    noted = {name: isinstance(column, Numbered) for name, column in rows.notes.items()}
+    arguments, size = (rows.columns, noted, quiet), pool.chunk_rows(encoder)
+    read = pool.in_workers(data, Read, model, arguments, size, workers, options)
+    return run.watched(_checked_batches(read, rows, source.labels, encoder.device), source)
 
-    def __init__(
-        self, model: Learner, rows: Rows, workers: int | None, options: dict[str, Any]
-    ) -> None:
-        self._model, self._own, self._rows = model, model._encoder(), rows
-        self._workers, self._options = workers, options
-        self._source = self._own.source(rows, None)
-        self._source.size, self._source.carries_labels = rows.count, False
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._own, name)
-
-    def source(self, inputs: Any, columns: list[str] | None) -> Source:
-        is_shared = inputs is self._rows
-        return self._source if is_shared else self._own.source(inputs, self._rows.feature_names)
-
-    def batches(self, source: Source, run: Pass) -> Iterator[Batch]:
-        if source is not self._source:
-            return self._own.batches(source, run)
-        quiet = replace(run, progress=False)
-        # The backbone is probed here, so that every worker gets the plan that will be saved.
-        list(self._own.batches(self._own.source(self._rows.first, None), quiet))
-        return run.watched(self._from_workers(quiet), source)
-
-    def _from_workers(self, run: Pass) -> Iterator[Batch]:
-        rows, labels = self._rows, self._source.labels
-        data = rows.data.dataset(list(dict.fromkeys([*rows.columns.names, *rows.notes])))
-        noted = {name: isinstance(column, Numbered) for name, column in rows.notes.items()}
-        arguments, size = (rows.columns, noted, run), pool.chunk_rows(self._own)
-        read = pool.in_workers(
-            data, Read, self._model, arguments, size, self._workers, self._options
-        )
-        start = done = 0  # of the chunk that is coming in
-        for found in (row for table in tables_of(read) for row in table.to_pylist()):
-            stop = start + found["rows"]
-            if done == start:
-                expected = _summary([column[start:stop] for column in rows.notes.values()])
-                if stop > rows.count or found["notes"] != expected:
-                    raise ValueError(UNREPEATABLE)
-            if found["error"]:
-                raise ValueError(_renumbered(found["error"], start))
-            batch = _unpacked(found["batch"], start, self._own.device)
-            yield replace(batch, labels=[labels[i] if labels else None for i in batch.indices])
-            done += len(batch.indices)
-            start = stop if done == stop else start
-        if done != rows.count:
-            raise ValueError(UNREPEATABLE)
+def _checked_batches(
+    read: Any, rows: Rows, labels: list[Any] | None, device: torch.device
+) -> Iterator[Batch]:
+    """Unpacks what the workers read. Raises if the data is not what the driver saw."""
+    start = done = 0  # of the chunk that is coming in
+    for found in (row for table in tables_of(read) for row in table.to_pylist()):
+        stop = start + found["rows"]
+        if done == start:
+            expected = _summary([column[start:stop] for column in rows.notes.values()])
+            if stop > rows.count or found["notes"] != expected:
+                raise ValueError(UNREPEATABLE)
+        if found["error"]:
+            raise ValueError(_renumbered(found["error"], start))
+        inputs, items = _unpacked(found["batch"], start, device)
+        yield Batch(inputs, [labels[i] if labels else None for i in inputs.indices.tolist()], items)
+        done += len(inputs)
+        start = stop if done == stop else start
+    if done != rows.count:
+        raise ValueError(UNREPEATABLE)
 
 
 class Read:
@@ -234,17 +225,13 @@ def _renumbered(message: str, start: int) -> str:
 
 
 def _packed(batch: Batch) -> bytes:
-    lists = {name: getattr(batch, name) for name in ("indices", "lengths", "truncated")}
-    own = {name: torch.tensor(x) for name, x in lists.items() if x is not None}
-    assert batch.keys is not None
-    return serialized(batch.reading.tensors() | own | {"keys": batch.keys})
+    return serialized(batch.inputs.tensors() | batch.items.tensors())
 
 
-def _unpacked(contents: bytes, start: int, device: torch.device) -> Batch:
+def _unpacked(contents: bytes, start: int, device: torch.device) -> tuple[Inputs, Items]:
+    """The reverse of `_packed`, for a chunk whose first input has the index `start`."""
     tensors = load(contents)
-    indices, keys = (tensors.pop("indices") + start).tolist(), tensors.pop("keys")
-    lengths, truncated = (
-        tensors.pop(name).tolist() if name in tensors else None for name in ("lengths", "truncated")
-    )
-    reading = Reading.of(tensors).map(lambda tensor: tensor.to(device))
-    return Batch(indices, [], reading, keys, lengths, truncated)
+    inputs = Inputs.of({x.name: tensors.pop(x.name, None) for x in fields(Inputs)})
+    items = Items.of(tensors)
+    read = items.reading().map(lambda tensor: tensor.to(device))
+    return replace(inputs, indices=inputs.indices + start), replace(items, **read.tensors())

@@ -8,7 +8,7 @@ from natpn_head.basics.precision import float32_by_default, full_products
 from natpn_head.data.rows import at_most
 from natpn_head.density.latent_map import directions
 from natpn_head.density.moments import group_means
-from natpn_head.fitting.sample import Sample
+from natpn_head.fitting.gathering.sample import Sample
 from natpn_head.review.junk import far_and_lone, is_like_a_stray, kinds_of
 from natpn_head.review.novelty import novelty_of
 from natpn_head.review.space import Space, nearest
@@ -29,7 +29,11 @@ ROUNDS = 3
 @float32_by_default()
 @full_products()
 def new_groups(traffic: Traffic, sample: Sample) -> tuple[Tensor, Tensor]:
-    """Each input's group, the largest first, or −1; and its distance from that group's centre."""
+    """Clusters the items that are probably new.
+
+    Gives each item's group, numbered from the largest, or −1; and its distance from that group's
+    centre.
+    """
     first, places = traffic.distinct()
     traffic, space = traffic.take(first), Space.of(sample)
     chances, points = novelty_of(traffic, sample).chances, space.points(traffic.latent)
@@ -69,6 +73,7 @@ def _gaps(
 
 
 def _reach(gaps: Tensor, unit: bool) -> float:
+    """How far from its centre a member may lie, from the known rows' distances to their own centres."""
     if not gaps.isfinite().any():
         return 1.0
     usual = float(gaps[gaps.isfinite()].quantile(MEMBER_QUANTILE))
@@ -79,6 +84,7 @@ def _reach(gaps: Tensor, unit: bool) -> float:
 
 
 def _seeded(points: Tensor, chances: Tensor, reach: float, unit: bool) -> Tensor:
+    """The first groups: clusters of the items that are likely new and not alone. Others get −1."""
     groups, seeds = torch.full((len(points),), -1), (chances > SEED_CHANCE).nonzero()[:, 0]
     seeds = seeds[at_most(len(seeds), MAX_SEEDS)]
     if len(seeds) >= MIN_GROUP:  # lone inputs would each take a cluster
@@ -91,17 +97,15 @@ def _seeded(points: Tensor, chances: Tensor, reach: float, unit: bool) -> Tensor
 
 
 def _clustered(points: Tensor) -> Tensor:
-    """k-means from the cuts of Ward's tree, with the number of clusters chosen by silhouette."""
+    """Each point's cluster, by k-means from a cut of Ward's tree. The silhouette chooses the cut."""
     from scipy.cluster.hierarchy import fcluster, ward
     from scipy.spatial.distance import squareform
     from sklearn.cluster import KMeans
     from sklearn.metrics import silhouette_score
 
     distances = torch.cdist(points, points).fill_diagonal_(0).numpy()
-    tree, most = (
-        ward(squareform(distances, checks=False)),
-        min(len(points) // MIN_GROUP, MAX_GROUPS),
-    )
+    tree = ward(squareform(distances, checks=False))
+    most = min(len(points) // MIN_GROUP, MAX_GROUPS)
     best = (-np.inf, torch.zeros(len(points), dtype=torch.long))
     for count in np.unique(np.geomspace(2, max(most, 2), 24).round()):
         cut = torch.from_numpy(fcluster(tree, count, "maxclust")).long() - 1
@@ -114,7 +118,7 @@ def _clustered(points: Tensor) -> Tensor:
 
 
 def _merged(points: Tensor, groups: Tensor, unit: bool) -> Tensor:
-    """The silhouette never chooses one cluster, so the parts of one class are joined again."""
+    """Joins clusters that are parts of one class, since the silhouette never chooses a single cluster."""
     while True:
         numbers, groups, sizes = groups.unique(return_inverse=True, return_counts=True)
         means = group_means(points, groups, len(numbers))
@@ -131,12 +135,8 @@ def _merged(points: Tensor, groups: Tensor, unit: bool) -> Tensor:
 def _separations(residuals: Tensor, groups: Tensor, means: Tensor, sizes: Tensor) -> Tensor:
     """(G, G) distances between centres, in deviations along the line between them."""
     lines = means[:, None] - means
-    along = torch.stack(
-        [
-            (residuals[groups == g] @ directions(lines[g]).T).square().sum(0)
-            for g in range(len(means))
-        ]
-    )
+    gaps = (residuals[groups == g] @ directions(own).T for g, own in enumerate(lines))
+    along = torch.stack([own.square().sum(0) for own in gaps])
     variances = (along + along.T) / (sizes[:, None] + sizes - 2).clamp(min=1)
     # Two means of the same cloud differ by this much.
     noise = residuals.square().sum(1).mean() * (1 / sizes[:, None] + 1 / sizes)
@@ -144,7 +144,7 @@ def _separations(residuals: Tensor, groups: Tensor, means: Tensor, sizes: Tensor
 
 
 def _tidied(groups: Tensor, chances: Tensor) -> Tensor:
-    """Without the groups that are small or mostly familiar, and numbered from 0."""
+    """Drops the groups that are small or mostly familiar, and numbers the others from 0."""
     sizes = (groups + 1).bincount()
     keeps = (sizes >= MIN_GROUP) & ((groups + 1).bincount(chances) > SEED_CHANCE * sizes)
     keeps[0] = False

@@ -6,7 +6,7 @@ from torch import Generator, Tensor
 from natpn_head.data.rows import at_most
 from natpn_head.density.clusters import clusters
 from natpn_head.density.latent_map import column_scales, directions
-from natpn_head.fitting.sample import Sample
+from natpn_head.fitting.gathering.sample import Sample
 from natpn_head.review.space import nearest
 
 NEIGHBOURS, REFERENCE_ROWS, MAX_KNOWN = 5, 1000, 10_000
@@ -25,9 +25,7 @@ def kinds_of(sample: Sample) -> Tensor:
 
 
 def far_and_lone(sample: Sample, latent: Tensor) -> tuple[Tensor, Tensor]:
-    """Whether each input is further from the training rows than a new class of theirs would be;
-    and whether it is as far from the other inputs too.
-    """
+    """Masks of the items that lie further out than a new class would, and of the lone ones among them."""
     some = at_most(len(sample.table), MAX_KNOWN)
     known, kinds = _unwhitened(sample, sample.table.latent[some]), kinds_of(sample)[some]
     k = min(NEIGHBOURS, len(kinds) - int(kinds.bincount().max()))
@@ -54,7 +52,7 @@ def is_like_a_stray(sample: Sample, latent: Tensor) -> Tensor:
 
 
 def isolation(sample: Sample, latent: Tensor, keys: Tensor) -> Tensor:
-    """How far each row is from its neighbours among them, in robust deviations from the usual."""
+    """How far each latent is from its nearest others, in robust deviations. Equal `keys` do not count."""
     points, some = _unwhitened(sample, latent), at_most(len(latent), MAX_KNOWN)
     gaps = nearest(points, points[some], NEIGHBOURS, (keys, keys[some]))[0][:, -1]
     gaps = gaps.nan_to_num(posinf=0)
@@ -65,7 +63,7 @@ def isolation(sample: Sample, latent: Tensor, keys: Tensor) -> Tensor:
 
 
 def _unwhitened(sample: Sample, latent: Tensor) -> Tensor:
-    """Whitening would hide what all the classes share, and junk lacks."""
+    """Latents as directions, or as standardised columns. Whitening would hide what junk lacks."""
     if sample.is_embedding():
         return directions(latent)
     return (latent - sample.table.latent.mean(0)) / column_scales(sample.table.latent)

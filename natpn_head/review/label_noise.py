@@ -27,16 +27,24 @@ MIN_GAIN = 0.025
 
 
 @training_modes()
-def true_label_chances(views: Tensor, candidates: Tensor, classes: int) -> Tensor:
-    """(N, K) probabilities, from the (N, K, 2) log scores of (N, K) candidate classes.
+def true_label_chances(views: Tensor, candidates: Tensor, sizes: Tensor) -> Tensor:
+    """The (N, K) probabilities that each of a row's K `candidates` is its true class.
 
-    Each row's first candidate is its given label.
+    `views` (N, K, 2) are the decoder's and the neighbours' log scores of them. Each row's first
+    candidate is its given label. `sizes` counts each class's rows.
     """
     views, is_given = views.double(), torch.arange(candidates.shape[1]) == 0
-    pairs = (candidates * classes + candidates[:, :1]).unique(return_inverse=True)[1]
+    pairs = (candidates * len(sizes) + candidates[:, :1]).unique(return_inverse=True)[1]
+    # Two classes swap equally many rows. Else a huge one, such as the tag O, would be taken to
+    # supply most rows of every small one.
+    sizes = sizes.double().clamp(min=1)
+    distinct, places = sizes.unique(return_inverse=True)
+    leaving = ((sizes / distinct[:, None]).clamp(max=1).sum(1) - 1)[places[candidates]]
+    arriving = (sizes[candidates[:, :1]] / sizes[candidates]).clamp(max=1)
+    flows = torch.where(is_given, -leaving, arriving) / (len(sizes) - 1)
 
     def even(rate: Tensor) -> Tensor:
-        return torch.where(is_given, 1 - rate, rate / (classes - 1))
+        return is_given + rate * flows
 
     def others(places: Tensor, truths: Tensor) -> Tensor:
         return (places.flatten().bincount(truths.flatten())[places] - truths).clamp(min=0)
@@ -57,7 +65,7 @@ def true_label_chances(views: Tensor, candidates: Tensor, classes: int) -> Tenso
 def _fitted(
     views: Tensor, swaps: Tensor | Callable[[Tensor], Tensor], start: Tensor, steps: int
 ) -> tuple[Tensor, Tensor]:
-    """The two weights and the rate of swaps; and log P(true label, given label) under them."""
+    """Fits the two weights and the rate of swaps. Gives them, and log P(true label, given label)."""
 
     def joint(settings: Tensor) -> Tensor:
         table = swaps if isinstance(swaps, Tensor) else swaps(settings[2])
@@ -66,9 +74,8 @@ def _fitted(
     def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
         settings = torch.tensor(values, requires_grad=True)
         # The penalty keeps the weights finite where the classes lie well apart.
-        total = -joint(settings).logsumexp(1).mean() + 0.5 * settings[:2].square().sum() / len(
-            views
-        )
+        penalty = 0.5 * settings[:2].square().sum() / len(views)
+        total = penalty - joint(settings).logsumexp(1).mean()
         return total.item(), torch.autograd.grad(total, settings)[0].numpy()
 
     bounds = [*WEIGHT_BOUNDS, (MIN_NOISE, MAX_NOISE)]

@@ -15,7 +15,7 @@ from natpn_head.basics.precision import float32_by_default, full_products
 from natpn_head.calibration.drift import Estimate
 from natpn_head.calibration.error_bound import design_effect
 from natpn_head.data.rows import at_most
-from natpn_head.fitting.sample import Sample
+from natpn_head.fitting.gathering.sample import Sample
 from natpn_head.review.space import Space, nearest
 from natpn_head.review.traffic import Traffic
 
@@ -57,8 +57,11 @@ class Novelty:
 @float32_by_default()
 @full_products()
 def novelty_of(traffic: Traffic, sample: Sample | None, recentres: bool = False) -> Novelty:
-    """Without a `sample`, by familiarity alone. `recentres` discounts a change of style."""
-    reference = len(traffic.prediction._calibration.evidence)
+    """Estimates the share of new items, and each one's chance of being new.
+
+    Without a `sample` it goes by familiarity alone. `recentres` discounts a change of style.
+    """
+    reference = len(traffic.calibration.evidence)
     evidence = torch.special.ndtri(traffic.prediction.familiarity.float() - 0.5 / (reference + 1))
     means = torch.linspace(*EVIDENCE_MEANS)
     # The prior has heavy tails, since junk lies much further out than a new class.
@@ -97,7 +100,7 @@ def novelty_of_batch(traffic: Traffic, sample: Sample | None) -> Novelty:
     distinct = traffic.take(first)
     novelty = novelty_of(distinct, sample, recentres=True)
     chances, variance = novelty.chances, novelty.deviation**2
-    if (groups := distinct.prediction._scores.groups) is not None:
+    if (groups := distinct.scores.groups) is not None:
         variance *= design_effect(distinct.prediction.familiarity.numpy(), groups.numpy())
     # A popular input weighs more in the share, and so does the chance that it was misjudged.
     excess = places.bincount() / len(places) - 1 / len(first)
@@ -109,8 +112,8 @@ def novelty_of_batch(traffic: Traffic, sample: Sample | None) -> Novelty:
 @float32_by_default()
 @full_products()
 def estimates(traffic: Traffic, sample: Sample | None) -> tuple[Estimate | None, Estimate | None]:
-    """The unfamiliar share; and the accuracy, where labelled rows show what confidence is worth."""
-    calibration, confidence = traffic.prediction._calibration, traffic.prediction.confidence
+    """The unfamiliar share of a batch, and the accuracy on it; None for that without labelled rows."""
+    calibration, confidence = traffic.calibration, traffic.prediction.confidence
     novelty = novelty_of_batch(traffic, sample)
     below, above = novelty.margins()
     share = _estimate(novelty.share, below, above)
@@ -129,7 +132,7 @@ def estimates(traffic: Traffic, sample: Sample | None) -> tuple[Estimate | None,
 
 
 def _recentred(crowding: Tensor, evidence: Tensor) -> Tensor:
-    """Inputs in another style than the training rows all crowd together, the most familiar too."""
+    """Takes off the crowding that even the most familiar items have, as it comes from a change of style."""
     familiar = crowding[evidence > 0]
     if len(familiar) < MIN_REFERENCE:
         return crowding
@@ -137,9 +140,9 @@ def _recentred(crowding: Tensor, evidence: Tensor) -> Tensor:
 
 
 def _typical_mean(traffic: Traffic) -> float:
-    """New classes stand out about as well as the known ones do from each other."""
-    outcomes = traffic.prediction._calibration.outcomes
-    if outcomes is None or not traffic.prediction._family.strata:
+    """The normal score expected of a new class, from how well the known ones part from each other."""
+    outcomes = traffic.calibration.outcomes
+    if outcomes is None or not traffic.family.strata:
         return TYPICAL_MEAN
     return -float((1.2 * torch.special.ndtri(outcomes[:, 1].mean())).clamp(0.8, 1.8))
 
@@ -152,13 +155,12 @@ def _ratios(scores: Tensor, means: Tensor, deviation: float) -> Tensor:
     """(means, N) likelihood ratios of new to familiar. A lower score never counts against new."""
     peaks = means[:, None] / max(1 - deviation**2, 1e-6)
     scores = torch.maximum(scores.clamp(-4, 4), peaks)
-    return (
-        0.5 * (scores.square() - ((scores - means[:, None]) / deviation).square())
-    ).exp() / deviation
+    as_new = (scores - means[:, None]) / deviation
+    return (0.5 * (scores.square() - as_new.square())).exp() / deviation
 
 
 def _crowding(traffic: Traffic, sample: Sample) -> Tensor | None:
-    """Normal scores, low where an input's neighbours are other inputs and not training rows."""
+    """A normal score per item, which is low where its neighbours are other traffic, not training rows."""
     random = Generator().manual_seed(0)
     first = traffic.distinct()[0]
     first = first[traffic.readable[first]]
@@ -187,8 +189,8 @@ def _crowding(traffic: Traffic, sample: Sample) -> Tensor | None:
 
 
 def _like_the_batch(sample: Sample, traffic: Traffic, wanted: int, random: Generator) -> Tensor:
-    """Training rows with the batch's mix of classes, lest a busy known class pass for a new one."""
-    rows = (~sample.table.pinned).nonzero()[:, 0]
+    """Draws training rows in the batch's mix of classes, so that a busy known class does not look new."""
+    rows = (~sample.table.was_trained_on).nonzero()[:, 0]
     rows = rows[torch.randperm(len(rows), generator=random)]
     strata, classes = sample.strata[rows], max(sample.classes, 1)
     held = strata.bincount(minlength=classes).float()

@@ -33,17 +33,27 @@ class Listing(list[T]):
         >>> head.audit().to_pandas().shape
         (100, 5)
         """
-        return require("pandas", "pandas").DataFrame(self.to_records(), columns=self._columns)
+        return require("pandas", "pandas").DataFrame(self.to_records(), columns=self._names())
 
     def __repr__(self) -> str:
         more = f"\n… {len(self)} rows" if len(self) > PRINTED_ROWS else ""
         return self._table(self[:PRINTED_ROWS]) + more
 
+    def _names(self) -> tuple[str, ...]:
+        return tuple(self._record(self[0])) if self else self._columns
+
     def _record(self, entry: Any) -> dict[str, Any]:
-        return asdict(entry)
+        return asdict(entry, dict_factory=_without_empty_place)
 
     def _table(self, entries: list[T]) -> str:
-        return format_table(self._columns, [list(self._record(x).values()) for x in entries])
+        return format_table(self._names(), [list(self._record(x).values()) for x in entries])
+
+
+def _without_empty_place(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """A record, which has an `owner` and a `location` only if it is of a part of an input."""
+    record = dict(fields)
+    is_part = record.get("location") is not None
+    return {name: x for name, x in record.items() if is_part or name not in ("owner", "location")}
 
 
 @dataclass(frozen=True)
@@ -53,25 +63,31 @@ class Neighbour:
     id: Id
     label: Any
     similarity: float
+    location: Any = None
 
     def __str__(self) -> str:
         label = "" if self.label is None else f": {format_value(self.label)}"
-        return f"{self.id}{label} ({self.similarity:.2f})"
+        place = "" if self.location is None else f" at {self.location}"
+        return f"{self.id}{place}{label} ({self.similarity:.2f})"
 
 
 @dataclass(frozen=True)
 class Explanation:
-    """Each of `signals` is the share of familiar inputs that score as low; small is unusual."""
+    """Why an item got its decision. Each of `signals` is the share of familiar ones that score as low."""
 
     value: Any
     decision: str
     reason: str
     signals: dict[str, float]
     neighbours: list[Neighbour]
+    owner: int | None = None
+    location: Any = None
 
 
 class Explanations(Listing[Explanation]):
     """What `explain` returns: per input, its `value`, `decision`, `reason`, `signals`, `neighbours`.
+
+    Per token or pixel there is an entry for each, with the `owner` input and its `location` there.
 
     >>> list(head.explain([3, 3, 3, 3])[0].signals)
     ['evidence', 'confidence']
@@ -80,8 +96,9 @@ class Explanations(Listing[Explanation]):
     _columns = ("value", "decision", "reason", "signals", "neighbours")
 
     def _table(self, entries: list[Explanation]) -> str:
-        rows = [[x.value, x.decision, next(iter(x.neighbours), "")] for x in entries]
-        table = format_table(["value", "decision", "nearest row"], rows)
+        names = [*self._names()[len(self._columns) :], "value", "decision"]
+        rows = [[*map(vars(x).get, names), next(iter(x.neighbours), "")] for x in entries]
+        table = format_table([*names, "nearest row"], rows)
         return _with_last_column(table, ["reason", *(x.reason for x in entries)])
 
 
@@ -94,10 +111,13 @@ class Finding:
     suggestion: Any
     problem: str | None
     score: float
+    location: Any = None
 
 
 class Audit(Listing[Finding]):
     """What `audit` returns: per row, its `id`, `label`, `suggestion`, `problem` and `score`.
+
+    Per token or pixel there is a row for each, with its `location` in the input of that `id`.
 
     Attributes:
         overlaps: (class, class, the share of their rows that are taken for the other), worst first.
@@ -123,7 +143,7 @@ class Audit(Listing[Finding]):
 
 @dataclass(frozen=True)
 class Group:
-    """`examples` are the positions of its most central inputs, and `texts` theirs, if any."""
+    """A candidate for a new class. `examples` are the positions of its most central inputs."""
 
     group: int
     size: int
@@ -136,7 +156,7 @@ class Discovery(Listing[Group]):
     """What `discover` returns: per group, its `size`, `examples`, `keywords` and `texts`.
 
     Attributes:
-        groups: Per input, its group's number, or -1. Comparing with a number gives a mask.
+        groups: Per input, or per position, its group's number or -1. Comparing with a number gives a mask.
 
     >>> [group.size for group in head.discover(features[:40:2] + 20)]
     [20]
@@ -144,9 +164,9 @@ class Discovery(Listing[Group]):
 
     _columns = ("group", "size", "examples", "keywords", "texts")
 
-    def __init__(self, found: Iterable[Group], groups: list[int]) -> None:
+    def __init__(self, found: Iterable[Group], groups: list[Any], depth: int = 1) -> None:
         super().__init__(found)
-        self.groups = Column(groups)
+        self.groups = Column(groups, depth)
 
     def _table(self, entries: list[Group]) -> str:
         if not any(x.texts for x in entries):
@@ -167,16 +187,17 @@ class Selection(Listing[int]):
 
     _columns = ("position", "value", "decision")
 
-    def __init__(self, answers: dict[int, tuple[Any, str]]) -> None:
+    def __init__(self, answers: dict[int, tuple[Any, str, Any]]) -> None:
         super().__init__(answers)
         self._answers = answers
 
     def _record(self, entry: int) -> dict[str, Any]:
-        return dict(zip(self._columns, (entry, *self._answers[entry]), strict=True))
+        names = (*self._columns, "location")
+        return _without_empty_place(zip(names, (entry, *self._answers[entry]), strict=True))
 
 
 def _with_last_column(table: str, cells: list[str]) -> str:
-    """Adds cells that are not shortened."""
+    """Adds a last column to a formatted table, without shortening its cells."""
     lines = table.replace("\r", " ").split("\n")
     if len(lines) != len(cells):  # a label holds a line break
         return "\n".join([table, *cells[1:]])

@@ -1,20 +1,21 @@
-"""The inputs most worth labelling: k-means weighted by doubt, then one input per cluster."""
+"""The inputs most worth labelling: k-means weighted by uncertainty, then one input per cluster."""
 
 import warnings
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from natpn_head.basics.precision import float32_by_default, full_products
-from natpn_head.fitting.sample import Sample
+from natpn_head.fitting.gathering.sample import Sample
 from natpn_head.review.grouping import new_groups
 from natpn_head.review.junk import STRAY_DEVIATIONS, far_and_lone, is_like_a_stray, isolation
 from natpn_head.review.results import Discovery
 from natpn_head.review.space import Space
 from natpn_head.review.traffic import Traffic
 
-DOUBT_POWER = 4
-# Only the most doubtful inputs are clustered: this many for each pick, and at least that many.
+UNCERTAINTY_POWER = 4
+# Only the most uncertain inputs are clustered: this many for each pick, and at least that many.
 CANDIDATES_PER_PICK, MIN_CANDIDATES = 10, 1000
 # A tight group far from the training rows may be a new class or one kind of junk. Labels tell.
 FAR_SHARE, PICKS_PER_FAR_GROUP = 0.08, 2
@@ -25,8 +26,11 @@ CENTRAL, SURE = 3, 0.9
 @float32_by_default()
 @full_products()
 def worth_labelling(traffic: Traffic, sample: Sample, n: int) -> Tensor:
-    """n positions, or all. Junk, copies and rows that the head has fill what is left, in that order."""
-    latent, doubt = traffic.latent, _doubt(traffic)
+    """The indices of up to `n` items that are uncertain and varied, each of another input.
+
+    If those are too few, junk comes next, then copies, then inputs that the head already has.
+    """
+    latent, uncertainty = traffic.latent, _uncertainty(traffic)
     is_first, is_had = _is_first(traffic), _is_had(traffic, sample)
     is_open = is_first & ~is_had & traffic.readable
     far = far_and_lone(sample, latent)[0]
@@ -34,26 +38,28 @@ def worth_labelling(traffic: Traffic, sample: Sample, n: int) -> Tensor:
     is_junk |= isolation(sample, latent, traffic.keys) > STRAY_DEVIATIONS
     probes = _probes(traffic, sample, far & is_open, round(FAR_SHARE * n + 0.2))
     rows = (is_open & ~is_junk).nonzero()[:, 0]
-    rows = rows[doubt[rows].argsort(descending=True, stable=True)]
+    rows = rows[uncertainty[rows].argsort(descending=True, stable=True)]
     rows, wanted = rows[: max(CANDIDATES_PER_PICK * n, MIN_CANDIDATES)], n - len(probes)
     if len(rows) > wanted:
-        rows = rows[_varied(Space.of(sample).points(latent[rows]), doubt[rows], wanted)]
+        rows = rows[_varied(Space.of(sample).points(latent[rows]), uncertainty[rows], wanted)]
     tiers = 1 + is_junk + 2 * ~is_first + 4 * is_had + 8 * ~traffic.readable
-    order = torch.where(is_junk, traffic.prediction.log_evidence, doubt).argsort(descending=True)
+    order = torch.where(is_junk, traffic.scores.log_evidence, uncertainty).argsort(descending=True)
     chosen = torch.cat([rows, probes])
     rest = order[tiers[order].argsort(stable=True)]
-    return torch.cat([chosen, rest[~torch.isin(rest, chosen)]])[:n]
+    ranked = torch.cat([chosen, rest])
+    firsts = np.unique(traffic.scores.owners[ranked].numpy(), return_index=True)[1]
+    return ranked[np.sort(firsts)[:n]]
 
 
 def worth_a_look(traffic: Traffic, sample: Sample, found: Discovery, most: int) -> Tensor:
-    """For a person to read, group by group: central examples, the picks, and some of the junk."""
+    """The indices of items for a person to read, by group: central examples, picks, and some junk."""
     p, groups = traffic.prediction, torch.tensor(found.groups)
     is_open = ~_is_had(traffic, sample) & _is_first(traffic) & traffic.readable
-    is_sure = torch.tensor([decision == "accept" for decision in p.decision]) & (groups < 0)
+    is_sure = traffic.has_decision("accept") & (groups < 0)
     if p.confidence is not None:
         is_sure &= p.confidence > SURE
     central = [row for rank in range(CENTRAL) for x in found for row in x.examples[rank : rank + 1]]
-    is_odd = traffic.is_unfamiliar & (groups < 0) & is_open
+    is_odd = traffic.has_decision("unfamiliar") & (groups < 0) & is_open
     odd = (is_odd & ~is_like_a_stray(sample, traffic.latent)).nonzero()[:, 0]
     odd = odd[p.log_evidence[odd].argsort()][: most // 10]
     picks = worth_labelling(traffic, sample, most)
@@ -63,33 +69,33 @@ def worth_a_look(traffic: Traffic, sample: Sample, found: Discovery, most: int) 
 
 
 def _is_first(traffic: Traffic) -> Tensor:
+    """A mask of the items that are not copies of earlier ones."""
     return torch.zeros(len(traffic), dtype=torch.bool).index_fill(0, traffic.distinct()[0], True)
 
 
 def _is_had(traffic: Traffic, sample: Sample) -> Tensor:
-    had = [
-        sample.table.keys[sample.table.labelled],
-        *([sample.strays.keys] if sample.strays else []),
-    ]
-    return torch.isin(traffic.keys, torch.cat(had))
+    """A mask of the items whose inputs are labelled training rows or known strays."""
+    had = sample.table.keys[sample.table.labelled]
+    return torch.isin(traffic.keys, torch.cat([had, sample.strays.keys]) if sample.strays else had)
 
 
-def _doubt(traffic: Traffic) -> Tensor:
-    """From 0 to 1: a small margin between labels; for numbers, little evidence."""
+def _uncertainty(traffic: Traffic) -> Tensor:
+    """From 0 to 1 per item: one minus the margin between labels, or for numbers, minus the familiarity."""
     p = traffic.prediction
     if p.probs is None:
         return (1 - p.familiarity).float()
-    if not p._family.strata:
+    if not traffic.family.strata:
         return (1 - (2 * p.probs - 1).abs().amin(1)).float()
     best, second = p.probs.topk(2).values.float().unbind(1)
     return 1 - (best - second)
 
 
-def _varied(points: Tensor, doubt: Tensor, count: int) -> Tensor:
-    """Places of up to `count` points, the weightiest cluster's first."""
+def _varied(points: Tensor, uncertainty: Tensor, count: int) -> Tensor:
+    """The centres of up to `count` clusters, weighted by uncertainty, as indices, the heaviest first."""
     from sklearn.cluster import KMeans
 
-    weights = (doubt.double() / doubt.max().clamp(min=1e-30)) ** DOUBT_POWER + 1e-12
+    relative = uncertainty.double() / uncertainty.max().clamp(min=1e-30)
+    weights = relative**UNCERTAINTY_POWER + 1e-12
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of near copies, which leave fewer clusters
         means = KMeans(count, max_iter=20, random_state=0).fit(points, sample_weight=weights)
@@ -102,7 +108,7 @@ def _varied(points: Tensor, doubt: Tensor, count: int) -> Tensor:
 
 
 def _probes(traffic: Traffic, sample: Sample, is_far: Tensor, most: int) -> Tensor:
-    """The central inputs of the largest groups among the far ones."""
+    """The indices of a few central items in the largest groups that lie far from the training rows."""
     if not most or not is_far.any():
         return torch.zeros(0, dtype=torch.long)
     groups, gaps = new_groups(traffic, sample)

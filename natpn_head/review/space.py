@@ -6,22 +6,16 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from natpn_head.density.latent_map import (
-    EMBEDDING_SHRINKAGE,
-    TABLE_SHRINKAGE,
-    LatentMap,
-    column_scales,
-    directions,
-)
+from natpn_head.density.latent_map import LatentMap, column_scales, directions, usual_shrinkage
 from natpn_head.density.moments import Moments
-from natpn_head.fitting.sample import Sample
+from natpn_head.fitting.gathering.sample import Sample
 
 QUERIES_AT_ONCE = 512
 
 
 @dataclass(frozen=True)
 class Space:
-    """`known` (N, H) are the remembered rows, and `classes` (N,) theirs, or all 0.
+    """The space in which items are compared. `known` (N, H) are the remembered rows in it.
 
     An embedding's points have unit length. A table's rows lie about 1 from their class's mean.
     """
@@ -36,12 +30,12 @@ class Space:
 
     @classmethod
     def fit(cls, latent: Tensor, classes: Tensor, unit: bool) -> Self:
-        moments = Moments.of(
-            directions(latent) if unit else latent, classes, int(classes.max()) + 1
-        )
+        """Fits the whitening to these latents and their classes. `unit` says that they are an embedding."""
+        points = directions(latent) if unit else latent
+        moments = Moments.of(points, classes, int(classes.max()) + 1)
         # With fewer rows than dimensions, the spread that was seen says little of the rest.
         width, spare = latent.shape[1], len(latent) - len(classes.unique())
-        shrinkage = max(EMBEDDING_SHRINKAGE if unit else TABLE_SHRINKAGE, width / (width + spare))
+        shrinkage = max(usual_shrinkage(unit), width / (width + spare))
         latent_map = LatentMap.fit(moments, None if unit else column_scales(latent), shrinkage)
         return cls(latent_map, _points(latent_map, latent), classes)
 
@@ -49,7 +43,7 @@ class Space:
         return _points(self.latent_map, latent)
 
     def similarity(self, distances: Tensor) -> Tensor:
-        """1 for a copy. For embeddings it is the cosine; for tables it falls towards 0."""
+        """Distances as similarities, which are 1 for a copy. For embeddings it is the cosine."""
         halved = distances.square() / 2
         return 1 - halved if self.latent_map.unit else 1 / (1 + halved)
 
@@ -57,7 +51,11 @@ class Space:
 def nearest(
     queries: Tensor, points: Tensor, k: int, apart: tuple[Tensor, Tensor] | None = None
 ) -> tuple[Tensor, Tensor]:
-    """(Q, k) distances, rising, and indices. Pairs with equal `apart` values are infinitely far."""
+    """Each query's `k` nearest points: (Q, k) distances, rising, and indices.
+
+    `apart` has a value per query and one per point. Pairs whose values are equal are infinitely
+    far.
+    """
     k, distances, indices = min(k, len(points)), [], []
     for part in torch.arange(len(queries)).split(QUERIES_AT_ONCE):
         gaps = torch.cdist(queries[part], points)

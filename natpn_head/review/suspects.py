@@ -10,13 +10,15 @@ from torch import Tensor
 from natpn_head.basics.notices import warn
 from natpn_head.basics.precision import float32_by_default, full_products
 from natpn_head.data.ids import unpacked
+from natpn_head.data.rows import item_keys
 from natpn_head.families import Family
 from natpn_head.fitting.context import Context, training_modes
-from natpn_head.fitting.decoder import Design, fit_decoders
-from natpn_head.fitting.folds import FOLDS, Folds, bundles_of, keep_every_class, make_folds
-from natpn_head.fitting.good_examples import worst_of_each
-from natpn_head.fitting.sample import Sample
+from natpn_head.fitting.estimating.decoder import Design, fit_decoders
+from natpn_head.fitting.gathering.sample import Sample
+from natpn_head.fitting.recipes.good_examples import worst_of_each
+from natpn_head.fitting.splitting.folds import folds_of_all_rows, make_folds
 from natpn_head.labels import Label, Labels
+from natpn_head.layouts.base import plain_locations
 from natpn_head.review.junk import NEIGHBOURS, STRAY_DEVIATIONS, isolation
 from natpn_head.review.label_noise import true_label_chances
 from natpn_head.review.results import Audit, Finding
@@ -33,18 +35,24 @@ OVERLAP_SHARE, OVERLAP_ROWS = 0.15, 4
 @float32_by_default()
 @full_products()
 def audit_of(sample: Sample, labels: Labels, family: Family, context: Context) -> Audit:
-    if not labels.has_targets:
-        return _of_good_examples(sample, context)
+    """Ranks the sample's rows, the most suspect first."""
+    return TASK_AUDITS.get(context.task, _of_labels)(sample, labels, family, context)
+
+
+def _of_labels(sample: Sample, labels: Labels, family: Family, context: Context) -> Audit:
+    """The audit of labelled rows, by fits that did not see them."""
     table = sample.table
     decoded, is_judged = _cross_fit(sample, family, context)
     outputs = decoded(table.labelled)
     overlaps = []
     if sample.classes:
         overlaps = _overlaps(table.targets[is_judged], outputs.argmax(1)[is_judged], labels.classes)
-        wrong, suggested = _of_classes(sample, outputs)
+        points = Space.of(sample).known
+        neighbours = nearest(points, points, VOTERS, (table.keys, table.keys))
+        wrong, suggested = _of_classes(sample, outputs, *neighbours)
         # A decoder that is fitted without the labels found so far finds more of the rest.
         if (is_wrong := (wrong > 0.5) & is_judged).any():
-            wrong, suggested = _of_classes(sample, decoded(table.labelled & ~is_wrong))
+            wrong, suggested = _of_classes(sample, decoded(table.labelled & ~is_wrong), *neighbours)
     else:
         wrong, suggested = _of_others(table.targets, family, family.link(outputs), labels)
     wrong = wrong * is_judged
@@ -54,25 +62,27 @@ def audit_of(sample: Sample, labels: Labels, family: Family, context: Context) -
     # The decoder may be sure of anything about a stray, so that problem goes first.
     problems = torch.where(stray > 0.5, 2, (wrong > 0.5).long())
     scores = torch.maximum(wrong, torch.where(stray > 0.5, stray, 0.0))
-    in_conflict = _conflicts(table.keys, table.targets, table.labelled)
+    in_conflict = _conflicts(item_keys(table.keys, table.locations), table.targets, table.labelled)
     problems[in_conflict], scores[in_conflict] = 3, 0.51 + 0.49 * wrong[in_conflict]
     ids, given = unpacked(table.row_ids()), plain_values(labels, table.targets)
     suggestions = plain_values(labels, suggested)
+    places = plain_locations(table.locations, len(table))
     findings = []
     for row in scores.argsort(descending=True, stable=True).tolist():
         problem = (None, "mislabelled", "stray", "duplicate")[problems[row]]
         suggestion = suggestions[row] if problem != "stray" and wrong[row] > 0.5 else None
         label = given[row] if table.labelled[row] else None
-        findings.append(Finding(ids[row], label, suggestion, problem, float(scores[row])))
+        score = float(scores[row])
+        findings.append(Finding(ids[row], label, suggestion, problem, score, places[row]))
     return Audit(findings, overlaps)
 
 
-def _of_good_examples(sample: Sample, context: Context) -> Audit:
-    """Without labels, a row can only be a stray: as a whole, or by its worst patches."""
+def _of_good_examples(sample: Sample, labels: Labels, family: Family, context: Context) -> Audit:
+    """The audit of rows without labels. A row can only be a stray: as a whole, or by its worst patches."""
     table = sample.table
     deviations = isolation(sample, table.latent, table.keys) * (len(table) > NEIGHBOURS)
     if sample.patches is not None:
-        folds = make_folds(sample, False, replace(context).random).or_by_row()
+        folds = make_folds(sample, replace(context).random).or_by_row()
         worst = worst_of_each(sample, folds, context.device)
         middle, high = worst.quantile(torch.tensor([0.5, 0.84]))
         deviations = deviations.maximum((worst - middle) / (high - middle).clamp(min=0.02))
@@ -84,17 +94,21 @@ def _of_good_examples(sample: Sample, context: Context) -> Audit:
     return Audit(sorted(findings, key=lambda finding: -finding.score), [])
 
 
+# The tasks that bring an audit of their own.
+TASK_AUDITS = {"anomaly": _of_good_examples}
+
+
 def _cross_fit(
     sample: Sample, family: Family, context: Context
 ) -> tuple[Callable[[Tensor], Tensor], Tensor]:
-    """From a mask of the labels to trust, to out-of-fold outputs; and the rows that can be judged."""
-    table = replace(sample.table, pinned=torch.zeros_like(sample.table.pinned))
+    """Gives a function from a mask of the labels to trust to the decoder's out-of-fold outputs.
+
+    Also gives a mask of the rows that those outputs can judge.
+    """
+    table = replace(sample.table, was_trained_on=torch.zeros_like(sample.table.was_trained_on))
     sample = replace(sample, table=table)
     random = replace(context).random  # a new one, so that every audit of a head is the same
-    dealt = make_folds(sample, False, random).assignment
-    dealt = torch.where(dealt < 0, -1, dealt % FOLDS)
-    dealt = keep_every_class(dealt, bundles_of([table.keys, table.groups]), sample.strata)
-    folds = Folds(dealt, int(dealt.max()) + 1)
+    folds = folds_of_all_rows(sample, random)
     if not folds.count and table.logits is None:
         warn("The rows or groups are too few to hold some out, so no label can be judged.")
 
@@ -108,13 +122,17 @@ def _cross_fit(
     return decoded, table.labelled & (folds.held | (table.logits is not None))
 
 
-def _of_classes(sample: Sample, logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's chance of being mislabelled, and its likeliest other class."""
-    table, space = sample.table, Space.of(sample)
+def _of_classes(
+    sample: Sample, logits: Tensor, distances: Tensor, voters: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each row's chance of being mislabelled, and its likeliest other class.
+
+    `voters` are each row's nearest other rows, at `distances`.
+    """
+    table = sample.table
     given, rows = table.targets[:, None], table.labelled
     rivals = logits.scatter(1, given, -torch.inf).topk(min(CANDIDATES, sample.classes - 1)).indices
     candidates = torch.cat([given, rivals], 1)
-    distances, voters = nearest(space.known, space.known, VOTERS, (table.keys, table.keys))
     weights = distances.isfinite() / torch.arange(2.0, voters.shape[1] + 2)
     weights = weights / weights.sum(1, keepdim=True).clamp(min=1e-9)
     votes = ((table.targets[voters][:, None] == candidates[..., None]) * weights[:, None]).sum(-1)
@@ -122,7 +140,7 @@ def _of_classes(sample: Sample, logits: Tensor) -> tuple[Tensor, Tensor]:
     views = torch.stack([scores, (votes + 0.01 + 0.1 / sample.classes).log()], -1)
     chances = torch.zeros(candidates.shape, dtype=torch.float64)
     if rows.any():
-        chances[rows] = true_label_chances(views[rows], candidates[rows], sample.classes)
+        chances[rows] = true_label_chances(views[rows], candidates[rows], sample.totals())
     best = chances[:, 1:].argmax(1, keepdim=True)
     return chances[:, 1:].sum(1).clamp(max=1), rivals.gather(1, best)[:, 0]
 
@@ -130,14 +148,13 @@ def _of_classes(sample: Sample, logits: Tensor) -> tuple[Tensor, Tensor]:
 def _of_others(
     targets: Tensor, family: Family, estimate: Tensor, labels: Labels
 ) -> tuple[Tensor, Tensor]:
-    """The same for sets of labels and for numbers, by the target that fits worst."""
+    """`_of_classes` for sets of labels and for numbers. A row is judged by its worst target."""
     certain = torch.full((len(targets),), 20.0)
     if (probs := family.probs(estimate, certain)) is not None:
         own = torch.where(targets > 0, probs, 1 - probs).double().clamp(min=1e-12)
         odds = (1 - own) / own
-        return _rising(odds.amax(1), LABEL_ODDS), torch.where(
-            odds > LABEL_ODDS, 1 - targets, targets
-        )
+        suggested = torch.where(odds > LABEL_ODDS, 1 - targets, targets)
+        return _rising(odds.amax(1), LABEL_ODDS), suggested
     value = family.value(estimate, certain)
     residuals = family.residuals(value, targets).reshape(len(targets), -1).double()
     errors = residuals.abs()
@@ -148,7 +165,7 @@ def _of_others(
 
 
 def _rising(values: Tensor, half: float) -> Tensor:
-    """From 0 towards 1, and a half at `half`."""
+    """Maps values from 0 upwards to scores from 0 towards 1, with `half` going to 0.5."""
     return 1 - 1 / (1 + (values.double().clamp(min=0) / half).square())
 
 
@@ -163,6 +180,7 @@ def _conflicts(keys: Tensor, targets: Tensor, labelled: Tensor) -> Tensor:
 def _overlaps(
     given: Tensor, predicted: Tensor, classes: list[Label]
 ) -> list[tuple[Label, Label, float]]:
+    """The pairs of classes that are often taken for each other, with that share, the worst first."""
     sizes = given.bincount(minlength=len(classes)).tolist()
     taken = Counter(zip(given.tolist(), predicted.tolist(), strict=True))
     found = []

@@ -18,15 +18,7 @@ import msgspec
 from safetensors.torch import load, save_file
 from torch import Tensor
 
-from natpn_head.basics.files import (
-    flush,
-    flush_names,
-    mode_of,
-    naming_failures,
-    savable,
-    set_mode,
-    write_atomically,
-)
+from natpn_head.basics import files as atomic
 from natpn_head.saving.lock import locked
 from natpn_head.saving.migrations import migrated
 from natpn_head.saving.schema import FORMAT_VERSION, Saved, to_record
@@ -76,7 +68,7 @@ def writing(folder: Path) -> Iterator["Writer"]:
         raise NotADirectoryError(f"{folder} is a file; a head is saved as a folder.")
     is_new = not folder.exists()
     try:
-        with naming_failures(folder), locked(folder):
+        with atomic.naming_failures(folder), locked(folder):
             _delete(folder, lambda path: bool(UNFINISHED.fullmatch(path.name)))
             with tempfile.TemporaryDirectory(".partial", ".saving-", folder) as staging:
                 yield Writer(folder, Path(staging))
@@ -100,7 +92,7 @@ class Writer:
     def add_tensors(self, role: str, tensors: Mapping[str, Tensor]) -> str:
         """Stages the tensors as one file, and returns its name."""
         path = self._staging / "unnamed"
-        save_file(savable(tensors), path)
+        save_file(atomic.savable(tensors), path)
         name = f"{role}-{checksum(path)[:12]}.safetensors"
         path.replace(self._staging / name)
         return name
@@ -132,9 +124,9 @@ class Writer:
         manifest = {"format_version": FORMAT_VERSION, **msgspec.to_builtins(saved), "files": files}
         text = json.dumps(manifest, indent=1, allow_nan=False)
         self._move_in(staged)
-        write_atomically(folder / MANIFEST, text.encode())
+        atomic.write_atomically(folder / MANIFEST, text.encode())
         if owns_card:
-            write_atomically(folder / CARD, card.encode())
+            atomic.write_atomically(folder / CARD, card.encode())
 
         def is_superseded(path: Path) -> bool:
             """Whether an earlier save left this. Only a save names a file by its checksum."""
@@ -151,16 +143,16 @@ class Writer:
         folder, fresh = self._folder, self._staging / "fresh"
         fresh.touch()  # safetensors' own files ignore the umask, which cannot be read safely
         earlier = [name for name in listed_files(folder) if (folder / name).is_file()]
-        modes = {_role_of(name): mode_of(folder / name) for name in earlier}
+        modes = {_role_of(name): atomic.mode_of(folder / name) for name in earlier}
         for name, expected in staged.items():
             if (folder / name).is_file() and checksum(folder / name) == expected:
                 continue  # Windows would refuse to replace it while it is being read
-            flush(self._staging / name)
-            set_mode(self._staging / name, modes.get(_role_of(name), mode_of(fresh)))
+            atomic.flush(self._staging / name)
+            atomic.set_mode(self._staging / name, modes.get(_role_of(name), atomic.mode_of(fresh)))
             (folder / name).parent.mkdir(exist_ok=True, parents=True)
             (self._staging / name).replace(folder / name)
         for parent in {(folder / name).parent for name in staged}:
-            flush_names(parent)
+            atomic.flush_names(parent)
 
 
 def read_folder(folder: Path, build: Callable[["Reader"], T]) -> T:

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from natpn_head.saving.schema import FORMAT_VERSION, Record
 from natpn_head.state import FitState
 
+NAMES_IN_2 = {"doubt": "standard_error", "allowances": "class_offsets", "pinned": "was_trained_on"}
 FAMILY_TENSORS = {
     "poisson": ["prior_mean", "prior_variance"],
     "negative_binomial": ["prior_mean", "prior_variance"],
@@ -16,13 +18,14 @@ FAMILY_TENSORS = {
 
 
 def migrated(manifest: Record) -> Record:
+    """A manifest of any released format, in the present one."""
     for version in range(manifest["format_version"], FORMAT_VERSION):
         manifest = STEPS[version](manifest)
     return manifest
 
 
 def _from_1(saved: Record) -> Record:
-    """Format 1 named its tensors as the modules did. They stay, and records point at them."""
+    """From format 1 to 2. Tensors keep their names, and the new records point at them."""
     if saved["kind"] == "ensemble":
         members, calibration = list(map(_from_1, saved["members"])), saved["calibration"]
         return saved | {"members": members, "calibration": _calibration("", calibration)}
@@ -39,7 +42,30 @@ def _from_1(saved: Record) -> Record:
     return saved | {"head": head, "memory": saved["memory"] | {"trained": trained}}
 
 
-STEPS: dict[int, Callable[[Record], Record]] = {1: _from_1}
+def _from_2(saved: Record) -> Record:
+    """From format 2 to 3. A flag becomes the layout, and two tensors get other names."""
+
+    def renamed(calibration: Record) -> Record:
+        return {NAMES_IN_2.get(name, name): value for name, value in calibration.items()}
+
+    if saved["kind"] == "ensemble":
+        members = list(map(_from_2, saved["members"]))
+        return saved | {"members": members, "calibration": renamed(saved["calibration"])}
+    head, layout = saved["head"], "inspected" if saved["task"] == "anomaly" else "whole"
+    if head["labels"]["per_position"]:
+        route = saved.get("backbone", {}).get("plan", {}).get("positions", {})
+        layout = "words" if route.get("tokens") else "grid"
+    return saved | {"head": head | {"layout": layout, "calibration": renamed(head["calibration"])}}
+
+
+STEPS: dict[int, Callable[[Record], Record]] = {1: _from_1, 2: _from_2}
+
+
+def migrated_table(table: dict[str, Tensor], per_position: bool) -> dict[str, Tensor]:
+    """The memory's rows, under the present names. Positions without locations get negative ones."""
+    if per_position:
+        table = {"locations": -1 - torch.arange(len(table["owners"]))[:, None]} | table
+    return {NAMES_IN_2.get(name, name): column for name, column in table.items()}
 
 
 def _part(name: str, prefix: str, *tensors: str, **fields: Any) -> Record:
@@ -112,10 +138,17 @@ def _shift(old: Record) -> Record:
 
 
 def migrate_state_dict(saved: dict[str, Tensor], prefix: str, state: FitState) -> None:
-    """Edits a user's own `state_dict` from the time of format 1, so that it loads into `state`.
+    """Edits a user's own `state_dict` from an earlier release, so that it loads into `state`.
 
-    What a loop can train comes from it. The rest stays as it is now, and `refresh` fits it again.
+    Of one from the time of format 1, only what a loop can train is taken. The rest stays as it is
+    now, and `refresh` fits it again.
     """
+    calibration = f"{prefix}calibration."
+    for before, name in NAMES_IN_2.items():
+        if calibration + before in saved:
+            saved[calibration + name] = saved.pop(calibration + before)
+    if state.calibration.keys is not None and f"{calibration}signals" in saved:
+        saved.setdefault(f"{calibration}keys", state.calibration.keys)
     if f"{prefix}network.evidence.length_range" not in saved:
         return
     old = {

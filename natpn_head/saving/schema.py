@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from natpn_head.basics.part import PARTS, Part
 from natpn_head.labels import Label
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Record = dict[str, Any]
 
@@ -23,13 +23,13 @@ class Labels(Struct):
     classes: list[Label]
     shape: list[int]
     shape_is_known: bool
-    per_position: bool
     own_names: list[Label] | None
     names: list[str] | None = None
 
 
 class State(Struct):
     labels: Labels
+    layout: str
     columns: list[str] | None
     network: Record
     shift: Record | None
@@ -38,7 +38,7 @@ class State(Struct):
 
 
 class Memory(Struct):
-    """Only `file` is set where that file was missing when the head was loaded."""
+    """The remembered rows. Only `file` is set if that file was missing when the head was loaded."""
 
     file: str
     classes: int | None = None
@@ -92,7 +92,7 @@ Saved = Head | Model | Ensemble
 
 
 def to_record(value: Any, place: str, tensors: dict[str, Tensor]) -> Any:
-    """As JSON. The tensors that it holds are added to `tensors`, named by their `place`."""
+    """A part, tensor or list as JSON. Its tensors are added to `tensors`, named by their `place`."""
     if isinstance(value, Tensor):
         tensors[place] = value
         return {"tensor": place}

@@ -1,5 +1,6 @@
 """A fitted state to its entries in the manifest and its files, and back."""
 
+from collections import defaultdict
 from dataclasses import asdict
 
 import torch
@@ -7,43 +8,53 @@ from torch import Tensor
 
 from natpn_head.data.rows import Patches, StrayNames, Strays, Table
 from natpn_head.density.moments import Moments
-from natpn_head.fitting.memory import Memory, no_keys
+from natpn_head.fitting.gathering.memory import Memory, no_keys
+from natpn_head.fitting.gathering.sample import Sample
 from natpn_head.fitting.recipes import RECIPES
-from natpn_head.fitting.sample import Sample
+from natpn_head.layouts import LAYOUTS, Layout
 from natpn_head.saving import schema
 from natpn_head.saving.folder import Reader, Writer
+from natpn_head.saving.migrations import migrated_table
 from natpn_head.state import FitState
 
 RECORDS = ("network", "shift", "calibration", "sketching")
+# The bundles of tensors that a sample may have beside its table.
+OPTIONAL = {"spill": Moments, "strays": Strays, "patches": Patches, "stray_names": StrayNames}
 
 
 def describe_head(state: FitState, writer: Writer) -> tuple[schema.State, str]:
-    """Also gives the name of the file with its tensors."""
+    """Stages a state's tensors, and gives its entry in the manifest with the name of their file."""
     records, file = writer.add_records("head", **{name: getattr(state, name) for name in RECORDS})
-    return schema.State(schema.Labels(**asdict(state.labels)), state.columns, *records), file
+    labels = schema.Labels(**asdict(state.labels))
+    return schema.State(labels, state.layout.name, state.columns, *records), file
 
 
 def describe_memory(memory: Memory, writer: Writer) -> schema.Memory:
+    """Stages the remembered rows, and gives their entry in the manifest."""
     if (sample := memory.kept) is None:
         return schema.Memory(memory.file)
-    tensors = {f"table.{name}": column for name, column in sample.table.tensors().items()}
-    if sample.spill is not None:
-        tensors |= {f"spill.{name}": value for name, value in vars(sample.spill).items()}
-    for prefix in ("strays", "patches", "stray_names"):
-        if (rows := getattr(sample, prefix)) is not None:
-            tensors |= {f"{prefix}.{name}": column for name, column in rows.tensors().items()}
+    tensors = {}
+    for prefix in ("table", *OPTIONAL):
+        if (part := getattr(sample, prefix)) is not None:
+            tensors |= {f"{prefix}.{name}": x for name, x in vars(part).items() if x is not None}
     file = writer.add_tensors("memory", tensors | {"seen": sample.seen, "trained": memory.trained})
     return schema.Memory(file, sample.classes, sample.unit, "trained", sample.next_id)
 
 
 def restore_state(saved: schema.Head, reader: Reader) -> FitState:
+    """Builds the state that a manifest describes. Raises if it contradicts the tensors."""
     tensors = reader.tensors(saved.weights)
     parts = {name: schema.from_record(getattr(saved.head, name), tensors) for name in RECORDS}
     parts["network"].evidence.requires_grad_(RECIPES[saved.config["recipe"]].trains_density)
     labels = {name: getattr(saved.head.labels, name) for name in schema.Labels.__struct_fields__}
+    if (layout := LAYOUTS.get(saved.head.layout)) is None:
+        raise ValueError(
+            f"{reader.path} has the layout {saved.head.layout!r}. Import the package that adds it."
+        )
     state = FitState(
         labels=parts["network"].family.labels(**labels),
-        memory=_restore_memory(saved.memory, reader),
+        layout=layout,
+        memory=_restore_memory(saved.memory, reader, layout),
         columns=saved.head.columns,
         is_tuned=isinstance(saved, schema.Model) and saved.backbone.tuned,
         was_saved_stale=saved.stale,
@@ -57,32 +68,23 @@ def restore_state(saved: schema.Head, reader: Reader) -> FitState:
     return state
 
 
-def _restore_memory(saved: schema.Memory, reader: Reader) -> Memory:
+def _restore_memory(saved: schema.Memory, reader: Reader, layout: Layout) -> Memory:
     if saved.classes is None or not reader.has(saved.file):
         return Memory(None, file=saved.file)
     tensors = reader.tensors(saved.file)
-    table, spill, strays, patches, names = (
-        {n.removeprefix(prefix): x for n, x in tensors.items() if n.startswith(prefix)}
-        for prefix in ("table.", "spill.", "strays.", "patches.", "stray_names.")
-    )
-    moments = Moments(**spill) if spill else None
-    sample = Sample(
-        Table.of(table),
-        saved.classes,
-        tensors["seen"],
-        moments,
-        saved.unit,
-        Strays.of(strays) if strays else None,
-        saved.next_id or int(table["owners"].max()) + 1,
-        Patches.of(patches) if patches else None,
-        StrayNames.of(names) if names else None,
-    )
+    columns: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        columns[name.partition(".")[0]][name.partition(".")[2]] = tensor
+    table = Table.of(migrated_table(columns["table"], layout.per_position))
+    own = {name: kind(**columns[name]) for name, kind in OPTIONAL.items() if name in columns}
+    own |= {"unit": saved.unit, "next_id": saved.next_id or int(table.owners.max()) + 1}
+    sample = Sample(table, saved.classes, tensors["seen"], **own)
     return Memory(sample, tensors[saved.trained] if saved.trained else no_keys(), saved.file)
 
 
 @torch.no_grad()
 def _contradiction(state: FitState, saved: schema.Head) -> str | None:
-    """Runs the network on a row of zeros, and compares each size that is stated twice."""
+    """The name of a size on which the manifest and the tensors disagree; None if they agree on all."""
     labels, network, sample = state.labels, state.network, state.memory.kept
     family, calibration = network.family, state.calibration
     reading = network.blank(1)

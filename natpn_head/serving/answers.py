@@ -1,7 +1,6 @@
 """Answers several requests with one call of `predict`."""
 
 import itertools
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,19 +54,16 @@ def _answer_together(model: Predictor, batch_size: int, questions: list[Question
     asks = [question.explains for question in questions for _ in question.inputs]
     if any(asks):
         wanted = list(itertools.compress(inputs, asks))
-        reasons = model.explain(wanted, batch_size=batch_size, progress=False).to_records()
-        for record, why in zip(itertools.compress(records, asks), reasons, strict=True):
-            record |= {name: why[name] for name in EXPLAINED}
+        explained = list(itertools.compress(records, asks))
+        found = model.explain(wanted, batch_size=batch_size, progress=False)
+        for entry, why in zip(found, found.to_records(), strict=True):
+            own, record = {name: why[name] for name in EXPLAINED}, explained[entry.owner or 0]
+            if entry.location is None:
+                record |= own
+            else:
+                record.setdefault("items", []).append({"location": entry.location} | own)
     ends = itertools.accumulate((len(question.inputs) for question in questions), initial=0)
     return [
         Answer(records[start:stop], [row for row, is_cut in enumerate(cut[start:stop]) if is_cut])
         for start, stop in itertools.pairwise(ends)
     ]
-
-
-def strict_json(value: Any) -> str:
-    """Writes JSON, with null for NaN and the infinities, which JSON lacks."""
-    try:
-        return json.dumps(value, allow_nan=False)
-    except ValueError:
-        return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None))

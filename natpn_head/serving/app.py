@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib import metadata
@@ -11,7 +12,8 @@ from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from prometheus_client.exposition import choose_encoder
 
-from natpn_head.serving.answers import Answer, strict_json
+from natpn_head.basics.text_table import json_ready
+from natpn_head.serving.answers import Answer
 from natpn_head.serving.connections import DiscardUnreadBody
 from natpn_head.serving.openapi import describe_predict
 from natpn_head.serving.service import Service
@@ -101,4 +103,4 @@ def _token_check(token: str) -> Any:
 
 
 def _json(value: Any, **options: Any) -> Response:
-    return Response(strict_json(value), media_type="application/json", **options)
+    return Response(json.dumps(json_ready(value)), media_type="application/json", **options)

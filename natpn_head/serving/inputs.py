@@ -54,8 +54,9 @@ def kind_of(model: Predictor) -> Kind:
 
 
 def _kind(member: OneScorer) -> Kind:
+    """What one member of the served model takes."""
     columns, numbers = member.state.columns, {"type": "array", "items": {"type": "number"}}
-    is_whole = not member.labels.per_position
+    is_whole = not member.layout.feature_axes
     if isinstance(member.encoder, Backbone):
         adapter = member.encoder.adapter
         modality = adapter.plan.get("modality")

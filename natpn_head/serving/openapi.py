@@ -17,6 +17,7 @@ FIELDS = {
     "reason": "With explain: why the input got its decision.",
     "signals": "With explain: per signal, the share of familiar inputs that score as low.",
     "neighbours": "With explain: the id, label and similarity of the nearest training rows.",
+    "items": "With explain, per token or pixel: each one's location, and the three fields above.",
     "truncated": "Only if Natpn-Truncated cannot list all cut inputs: whether this one was cut.",
 }
 REFUSALS = {

@@ -28,8 +28,7 @@ QUEUED_BODIES = 16
 class Service:
     def __init__(self, model: Predictor, options: Options) -> None:
         self.model, self.options, self.kind = model, options, kind_of(model)
-        scorer = model._scorer()
-        self._encoder, self._can_explain = scorer.members[0].encoder, not scorer.labels.per_position
+        self._encoder = model._scorer().members[0].encoder
         self.batcher = Batcher(self._answer, options.max_queue, QUEUED_BODIES * options.max_body)
         drift = partial(model.drift, batch_size=options.batch_size, progress=False)
         self.recent = RecentTraffic(drift, options.drift_window)
@@ -113,8 +112,6 @@ class Service:
     async def _question(self, body: bytes) -> Question:
         try:
             items, groups, explains = parse_body(body)
-            if explains and not self._can_explain:
-                raise ValueError("This head predicts per token or pixel, and cannot explain those.")
             if len(items) > (most := self.options.max_queue):
                 raise HTTPException(
                     413,

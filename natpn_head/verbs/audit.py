@@ -8,19 +8,19 @@ from natpn_head.encoding.batches import Pass, encoded_batches
 from natpn_head.encoding.encoder import Backbone
 from natpn_head.review.results import Audit
 from natpn_head.review.suspects import audit_of
-from natpn_head.verbs.review import rows_to_compare
 from natpn_head.verbs.scorers import OneScorer
 
 
 def audit(scorer: OneScorer) -> Audit:
-    sample = rows_to_compare(scorer, "audit")
+    """Ranks the remembered rows, and warns where they cannot show every wrong label."""
+    sample = scorer.state.memory.sample("audit")
     scorer.check_weights()
     if sample.spill is not None:
         warn(
             f"Only {len(sample.table):,} of the {int(sample.totals().sum()):,} rows are remembered, "
             "and audited. To audit all, fit a head on each part of them."
         )
-    if sample.table.pinned.any():
+    if sample.table.was_trained_on.any():
         warn(
             "The backbone was trained on these labels, so wrong ones may look right. A head on "
             "the frozen backbone finds more."
@@ -30,11 +30,13 @@ def audit(scorer: OneScorer) -> Audit:
 
 def positions_of_rows(scorer: OneScorer, inputs: Any) -> dict[Id, int]:
     """Where each remembered row is among these inputs, by their hashes; the backbone does not run."""
-    assert isinstance(scorer.encoder, Backbone)
-    table, places = rows_to_compare(scorer, "audit").table, dict[int, int]()
-    run = Pass(32, False, keyed=True)
-    for batch in encoded_batches(scorer.encoder.adapter, scorer.source(inputs), run):
-        assert batch.keys is not None
-        places |= dict(zip(batch.keys.tolist(), batch.indices, strict=True))
+    table, places = scorer.state.memory.sample("audit").table, dict[int, int]()
+    source, run = scorer.source(inputs), Pass(32, False, scorer.layout, keyed=True)
+    if isinstance(encoder := scorer.encoder, Backbone):
+        hashed: Any = ((x.keys, x.indices) for x in encoded_batches(encoder.adapter, source, run))
+    else:
+        hashed = ((x.inputs.keys, x.inputs.indices.tolist()) for x in encoder.batches(source, run))
+    for keys, indices in hashed:
+        places |= dict(zip(keys.tolist(), indices, strict=True))
     rows = zip(unpacked(table.row_ids()), table.keys.tolist(), strict=True)
     return {row_id: places[key] for row_id, key in rows if key in places}

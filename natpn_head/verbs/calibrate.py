@@ -8,23 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 from scipy import optimize
+from torch import Tensor
 
 from natpn_head.basics.limits import share
 from natpn_head.basics.notices import listed, warn
+from natpn_head.calibration import Calibration, rows_needed, sharpened
 from natpn_head.calibration.error_bound import confidence_floor
-from natpn_head.calibration.thresholds import (
-    ACCEPT,
-    Calibration,
-    alarms_allowed,
-    rows_needed,
-    sharpened,
-)
+from natpn_head.calibration.thresholds import ACCEPT, alarms_allowed
 from natpn_head.data.rows import Scores
 from natpn_head.encoding.batches import Pass
 from natpn_head.encoding.groups import group_keys
 from natpn_head.families import Family
-from natpn_head.families.no_target import no_target
-from natpn_head.fitting.decoder import smoothed_mean
+from natpn_head.fitting.estimating.decoder import smoothed_mean
 from natpn_head.network import NO_EVIDENCE
 from natpn_head.verbs.scorers import Scorer
 
@@ -41,52 +36,58 @@ def calibrate(
     max_error: float | None,
     run: Pass,
 ) -> Calibration:
+    """A new calibration from these inputs. Without labels, it keeps the earlier one's conformal scores."""
     scorer.check_weights()
     false_alarm, source = share("false_alarm", false_alarm), scorer.source(inputs)
-    labelled = source.has_known_labels(labels, scorer.labels)
+    labelled = scorer.layout.has_known_labels(source, labels, scorer.labels)
     grouped = group_keys(source, groups)
     if max_error is not None:
         max_error = share("max_error", max_error)
-        if not scorer.labels.has_targets:
-            no_target("max_error")
+        scorer.family.require_target("max_error")
         if not scorer.labels.has_classes:
             raise ValueError("max_error counts wrong labels; for these targets use interval().")
         if not labelled:
             raise ValueError("max_error needs the rows' labels; pass them too.")
-    if not source.count() or not scorer.labels.per_position:
-        _require_rows(false_alarm, source.count(), "rows")
-    scores, family = (
-        scorer.score(source, replace(run, keyed=True), labelled),
-        scorer.family.on_cpu(),
-    )
-    scores, earlier = replace(scores, groups=grouped), scorer.calibration.on_cpu()
-    _require_readable(scores.flat(), false_alarm)
+    if (count := scorer.layout.count_items(source)) is not None:
+        _require_rows(false_alarm, count, "rows")
+    given, scores = scorer.study(source, run, *[scorer.targets(source)] if labelled else [])
+    scores = replace(scores, groups=None if grouped is None else grouped[scores.owners])
+    family, earlier = scorer.family.on_cpu(), scorer.calibration.on_cpu()
+    _require_readable(scores, false_alarm)
     factor, is_kept = earlier.sharpening, all(m.encoder.keeps_classifier for m in scorer.members)
     if labelled and is_kept and family.tempered:
         factor = _sharpening(family, scores)
     scores = replace(scores, estimate=sharpened(scores.estimate, factor))
-    assert scores.keys is not None
-    distinct = scores.take(torch.from_numpy(np.unique(scores.keys.numpy(), return_index=True)[1]))
-    _require_rows(false_alarm, len(distinct.flat()), "distinct rows")
-    calibration = Calibration.of(family, scores, false_alarm, earlier.allowances)
-    calibration = calibration.replace(doubt=earlier.doubt)
+    assert given.keys is not None
+    firsts = torch.from_numpy(np.unique(given.keys.numpy(), return_index=True)[1])
+    distinct = scores.take(torch.isin(scores.owners, firsts))
+    _require_rows(false_alarm, len(distinct), "distinct rows")
+    offsets = earlier.class_offsets
+    calibration = Calibration.of(family, scores, false_alarm, offsets, guaranteed=True)
+    calibration = calibration.replace(standard_error=earlier.standard_error)
     if grouped is None:
         calibration = calibration.replace(design_effects=earlier.design_effects)
     if not labelled:
-        calibration = calibration.replace(
-            nonconformity=earlier.nonconformity, outcomes=earlier.outcomes
-        )
+        kept = {"nonconformity": earlier.nonconformity, "outcomes": earlier.outcomes}
+        per_draw = max(calibration.per_draw, earlier.per_draw)
+        calibration = calibration.replace(per_draw=per_draw, **kept)
     if max_error is not None:
         # Copies prove nothing more, but a frequent input that is wrong does count each time.
         floors = [_confidence_floor(family, calibration, x, max_error) for x in (distinct, scores)]
         calibration = calibration.with_confidence_floor(max(floors))
-    _warn_of_weak_rows(scorer, scores, len(distinct))
+    _warn_of_weak_rows(scorer, given.keys, scores)
+    if (draws := int(len(scores) / calibration.per_draw)) < rows_needed(false_alarm):
+        warn(
+            f"These rows are so related that they are worth about {draws} independent ones, and "
+            f"false_alarm={false_alarm} takes {rows_needed(false_alarm)}. The rates are approximate."
+        )
     device = scorer.calibration.floors.device
     calibration = calibration.replace(precision=scorer.precision())
-    return calibration.replace(max_error=max_error, guaranteed=True, sharpening=factor).to(device)
+    return calibration.replace(max_error=max_error, sharpening=factor).to(device)
 
 
 def _require_rows(false_alarm: float, count: int, what: str) -> None:
+    """Raises if `count` rows are too few for the false-alarm rate."""
     if not alarms_allowed(false_alarm, count):
         raise ValueError(
             f"false_alarm={false_alarm} needs at least {rows_needed(false_alarm)} {what}, and "
@@ -95,7 +96,7 @@ def _require_rows(false_alarm: float, count: int, what: str) -> None:
 
 
 def _require_readable(rows: Scores, false_alarm: float) -> None:
-    """Rows with a missing value are always called unfamiliar, so they spend the false alarms."""
+    """Warns of rows with missing values, and raises if they alone would use up the false alarms."""
     unreadable = int((rows.log_evidence < NO_EVIDENCE / 2).sum())
     found = (
         f"{unreadable:,} of these {len(rows):,} rows have missing or infinite values, and such "
@@ -112,7 +113,7 @@ def _require_readable(rows: Scores, false_alarm: float) -> None:
 
 def _sharpening(family: Family, scores: Scores) -> float:
     """The factor on the logits under which the labels are likeliest."""
-    rows, targets = scores.flat().with_labels()
+    rows, targets = scores.with_labels()
 
     def loss(log_factor: float) -> float:
         estimate = sharpened(rows.estimate, math.exp(log_factor))
@@ -124,25 +125,27 @@ def _sharpening(family: Family, scores: Scores) -> float:
 def _confidence_floor(
     family: Family, calibration: Calibration, scores: Scores, max_error: float
 ) -> float:
-    rows, targets = scores.flat().with_labels()
+    """The confidence above which accepted items are wrong at most `max_error` of the time."""
+    rows, targets = scores.with_labels()
     confidence = family.confidence(family.probs(rows.estimate, rows.log_evidence))
     assert confidence is not None
     passed = calibration.decide(rows, None) == ACCEPT
     wrong = family.errors(rows.value, targets).to(torch.long)
-    clusters = None if rows.groups is None else rows.groups[passed].numpy()
+    clusters = rows.clusters()[passed].numpy()
     return confidence_floor(confidence[passed].numpy(), wrong[passed].numpy(), max_error, clusters)
 
 
-def _warn_of_weak_rows(scorer: Scorer, scores: Scores, distinct: int) -> None:
-    if seen := scorer.overlap(scores):
+def _warn_of_weak_rows(scorer: Scorer, keys: Tensor, rows: Scores) -> None:
+    """Warns of inputs that were in `fit`, of many copies, and of classes that no item has."""
+    if seen := scorer.overlap(keys):
         warn(
-            f"{seen} of these {len(scores)} rows were also in fit. Unless new inputs repeat "
+            f"{seen} of these {len(keys)} rows were also in fit. Unless new inputs repeat "
             "training rows as often, the guarantees do not hold: calibrate on fresh rows."
         )
-    if distinct <= len(scores) / 2:
-        warn(f"Only {distinct} of these {len(scores)} rows differ, so the thresholds are rough.")
+    if (distinct := len(keys.unique())) <= len(keys) / 2:
+        warn(f"Only {distinct} of these {len(keys)} rows differ, so the thresholds are rough.")
     if classes := scorer.family.strata:
-        rows, sample = scores.flat(), scorer.members[0].state.memory.kept
+        sample = scorer.members[0].state.memory.kept
         # Without labels, the predictions show which classes are there.
         found = rows.value if rows.targets is None else rows.with_labels()[1]
         totals = torch.ones(classes) if sample is None else sample.totals()

@@ -12,10 +12,11 @@ from natpn_head.data.ids import Id, among, checked_id, packed, unpacked
 from natpn_head.density.latent_map import directions
 from natpn_head.density.moments import Moments, group_means
 from natpn_head.encoding.groups import keys_of_group
-from natpn_head.families.no_target import no_target
-from natpn_head.fitting.sample import Sample
+from natpn_head.fitting.gathering.sample import Sample
 from natpn_head.labels import ClassLabels, as_rows
 from natpn_head.labels.names import Naming
+from natpn_head.layouts import WHOLE
+from natpn_head.layouts.base import plain_locations
 from natpn_head.state import FitState
 from natpn_head.verbs.fit import grown
 from natpn_head.verbs.scorers import OneScorer
@@ -23,39 +24,25 @@ from natpn_head.verbs.update import refit, remembered
 
 
 def relabel(scorer: OneScorer, changes: Any) -> FitState:
-    if not scorer.labels.has_targets:
-        no_target("relabel")
-    pairs = _pairs(changes, "relabel", "{row_id: label}")
-    if scorer.labels.per_position:
-        raise ValueError(
-            "These labels come per token or pixel, and only a sample of the positions is "
-            "remembered. Give the input to update again, with its corrected labels."
-        )
-    sample = remembered(scorer, "relabel")
+    """Changes the labels of remembered items: by their id, or by (id, location) within an input."""
+    scorer.family.require_target("relabel")
+    pairs, sample = _pairs(changes, "relabel", "{row_id: label}"), remembered(scorer, "relabel")
     if not pairs:
         return scorer.state
-    ids = [checked_id(row_id, "to relabel") for row_id, _ in pairs]
-    if len(set(map(str, ids))) < len(ids):
-        raise ValueError("An id is given twice. Give each row one label.")
-    places = {str(x): place for place, x in enumerate(unpacked(sample.table.row_ids()))}
-    if absent := [row_id for row_id in ids if str(row_id) not in places]:
-        raise ValueError(_no_such("id", absent, sample))
+    places = _places_of([name for name, _ in pairs], sample)
     by_name = Naming(None, scorer.labels, learns=False)
     rows = list(map(by_name.label, as_rows([label for _, label in pairs])))
-    known = grown(scorer.labels, rows)
+    known = grown(WHOLE, scorer.labels, rows)
     sample = sample.with_more_classes(len(known.classes) - len(scorer.labels.classes))
-    table, where = sample.table, (torch.tensor([places[str(row_id)] for row_id in ids]),)
-    table = replace(
-        table,
-        targets=table.targets.index_put(where, known.encode(rows).to(table.targets.dtype)),
-        labelled=table.labelled.index_put(where, torch.tensor(True)),
-    )
+    table, where = sample.table, (places,)
+    targets = table.targets.index_put(where, known.encode(rows).to(table.targets.dtype))
+    table = replace(table, targets=targets, labelled=table.labelled.index_fill(0, places, True))
     return refit(scorer, replace(sample, table=table), known)
 
 
 def rename_labels(scorer: OneScorer, changes: Any) -> FitState:
-    if not scorer.labels.has_targets:
-        no_target("rename_labels")
+    """Renames classes, and fits again only if that merges some."""
+    scorer.family.require_target("rename_labels")
     known, pairs = scorer.labels, _pairs(changes, "rename_labels", "{old: new}")
     if not isinstance(known, ClassLabels):
         raise ValueError("These targets have no classes to rename. To change some, use relabel.")
@@ -75,13 +62,14 @@ def rename_labels(scorer: OneScorer, changes: Any) -> FitState:
             "The classes of a kept classifier cannot be merged. Attach without keep_classifier, "
             "and fit the classes you want."
         )
-    renamed.check_fittable()
+    renamed.check_fittable(scorer.layout.one_class_advice)
     places = {name: place for place, name in enumerate(renamed.classes)}
     numbers = torch.tensor([places[name] for name in names])
     return refit(scorer, _merging(remembered(scorer, "rename_labels"), numbers), renamed)
 
 
 def forget(scorer: OneScorer, ids: Any, groups: Any) -> FitState:
+    """Drops the rows and strays with these ids or groups, and every trace of them, and fits again."""
     if ids is None and groups is None:
         raise ValueError("forget needs the rows to drop: pass ids, groups or both.")
     sample, state = remembered(scorer, "forget"), scorer.state
@@ -90,9 +78,7 @@ def forget(scorer: OneScorer, ids: Any, groups: Any) -> FitState:
     if not wanted and not wanted_groups:
         return state
     _require_present(sample, wanted, wanted_groups)
-    hashes = torch.tensor(
-        [key for x in wanted_groups for key in keys_of_group(x)], dtype=torch.long
-    )
+    hashes = torch.tensor([key for x in wanted_groups for key in keys_of_group(x)]).long()
     table, seen = sample.table, sample.seen
     is_gone = among(table.row_ids(), wanted) | torch.isin(table.groups, hashes)
     if is_gone.all():
@@ -116,8 +102,7 @@ def forget(scorer: OneScorer, ids: Any, groups: Any) -> FitState:
     sample = _without_spill(replace(sample, table=rest, seen=rest.keys.unique()))
     trained = state.memory.trained
     memory = replace(state.memory, trained=trained[~torch.isin(trained, gone)])
-    cleared = OneScorer(scorer.encoder, state.replace(memory=memory), scorer.task, scorer.config)
-    new = refit(cleared, sample, scorer.labels)
+    new = refit(scorer.with_state(state.replace(memory=memory)), sample, scorer.labels)
     if state.is_tuned or len(trained):
         warn(
             "The backbone was trained, perhaps on these rows, and its weights cannot forget them. "
@@ -126,7 +111,28 @@ def forget(scorer: OneScorer, ids: Any, groups: Any) -> FitState:
     return new
 
 
+def _places_of(names: list[Any], sample: Sample) -> Tensor:
+    """The remembered row of each id, or of each (id, location). Raises at any that has none."""
+    table = sample.table
+    if table.locations is not None and not all(isinstance(name, tuple) for name in names):
+        raise ValueError(
+            "These labels come per token or pixel, so name each as (id, location), as audit does. "
+            "Or give the input to update again, with its corrected labels."
+        )
+    named = [x if isinstance(x, tuple) and len(x) == 2 else (x, None) for x in names]
+    wanted = [(str(checked_id(row_id, "to relabel")), location) for row_id, location in named]
+    if len(set(wanted)) < len(wanted):
+        raise ValueError("An id is given twice. Give each row one label.")
+    ids = map(str, unpacked(table.row_ids()))
+    locations = plain_locations(table.locations, len(table))
+    places = {name: place for place, name in enumerate(zip(ids, locations, strict=True))}
+    if absent := [name for name, own in zip(names, wanted, strict=True) if own not in places]:
+        raise ValueError(_no_such("id", absent, sample))
+    return torch.tensor([places[own] for own in wanted])
+
+
 def _pairs(changes: Any, verb: str, form: str) -> list[tuple[Any, Any]]:
+    """The items of a dict or a Series. Raises at anything else."""
     if not isinstance(changes, Mapping) and getattr(changes, "ndim", 0) != 1:
         raise ValueError(f"{verb} takes a dict, {form}, and not a {type(changes).__name__}.")
     if not hasattr(changes, "items"):
@@ -148,7 +154,10 @@ def _no_such(kind: str, absent: list[Any], sample: Sample) -> str:
 
 
 def _require_present(sample: Sample, ids: list[Id], groups: list[Any]) -> None:
-    """A misspelt id must not pass for a deletion. Where rows were sampled, any id may be real."""
+    """Raises at an id or a group that no row has, so that a misspelling cannot pass for a deletion.
+
+    It only warns where rows were sampled, since the id may then be real.
+    """
     present_ids = set(map(str, unpacked(sample.table.row_ids())))
     present_groups = set(sample.table.groups.tolist())
     if (names := sample.stray_names) is not None:
@@ -169,7 +178,10 @@ def _require_present(sample: Sample, ids: list[Id], groups: list[Any]) -> None:
 
 
 def _without_spill(sample: Sample) -> Sample:
-    """No row can be taken out of running moments, so the sampled rows' own stand in for them."""
+    """Replaces the moments of the rows that were left out by those of the sampled rows.
+
+    No single row can be taken out of running moments, so this is the only way to forget one.
+    """
     if sample.spill is None:
         return sample
     latent, strata = sample.table.latent, max(sample.classes, 1)
@@ -181,7 +193,7 @@ def _without_spill(sample: Sample) -> Sample:
 
 
 def _merging(sample: Sample, numbers: Tensor) -> Sample:
-    """Class c becomes class `numbers[c]`."""
+    """The sample in which class c has become class `numbers[c]`."""
     table, count = sample.table, int(numbers.max()) + 1
     if not sample.classes:
         columns = table.targets.new_zeros(len(table), count).index_add(1, numbers, table.targets)

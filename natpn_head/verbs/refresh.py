@@ -1,29 +1,27 @@
 """`refresh`: a new density and calibration around the decoder that a user's loop has trained."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from natpn_head.basics.notices import listed, warn
-from natpn_head.encoding.batches import Pass
-from natpn_head.fitting.collect import collect
 from natpn_head.fitting.fit import fit_head
-from natpn_head.fitting.row_ids import RowIds
+from natpn_head.fitting.gathering.collect import collect
+from natpn_head.fitting.recipes import recipe_for
 from natpn_head.state import FitState
-from natpn_head.verbs.fit import job_of, pinning, state_of
+from natpn_head.verbs.fit import Request, job_of, state_of, with_trained_rows
 from natpn_head.verbs.scorers import OneScorer
 
 
-def refresh(scorer: OneScorer, inputs: Any, labels: Any, groups: Any, run: Pass) -> FitState:
-    encoder, state, context = scorer.encoder, scorer.state, scorer.context()
-    source, memory = scorer.source(inputs), state.memory
+def refresh(scorer: OneScorer, request: Request) -> FitState:
+    """Fits the density and the thresholds on these inputs, around the present decoder."""
+    encoder, state, context, layout = scorer.encoder, scorer.state, scorer.context(), scorer.layout
+    source, memory = request.source, state.memory
     if not source.count():
         raise ValueError("refresh needs inputs, and there are none.")
-    has_labels = source.has_known_labels(labels, scorer.labels)
-    job = job_of(encoder, context, source, scorer.labels, has_labels, groups, run)
-    changed = state.latents_moved(encoder)
-    job = replace(job, ids=RowIds.of(source, inputs, None, memory.kept))
+    has_labels = layout.has_known_labels(source, request.labels, scorer.labels)
+    job = job_of(encoder, context, request, layout, scorer.labels, has_labels, memory.kept)
+    changed = state.staleness(encoder).latents_moved
     network = state.network
     if changed and network.blend:
         network = network.replace(blend=None, voter=None)
@@ -35,21 +33,19 @@ def refresh(scorer: OneScorer, inputs: Any, labels: Any, groups: Any, run: Pass)
             warn("The known strays' latents are no longer true. Pass them to update again.")
         else:
             sample = replace(sample, strays=memory.kept.strays, stray_names=memory.kept.stray_names)
-    fitted = fit_head(pinning(sample, trained), scorer.labels, context, network)
+    fitted = fit_head(with_trained_rows(sample, trained), scorer.labels, context, network)
     if sample.classes and not encoder.keeps_classifier and not sample.totals().all():
         absent = scorer.labels.only((sample.totals() == 0).nonzero()[:, 0].tolist()).classes
         warn(f"These rows lack the classes {listed(absent)}, whose inputs will be unfamiliar.")
-    network = fitted.network
-    if scorer.labels.has_targets:  # the same parameter objects, for the user's optimizer
-        network = network.replace(
-            bottleneck=state.network.bottleneck, decoder=state.network.decoder
-        )
-    fitted, is_tuned = (
-        replace(fitted, network=network, doubt=state.calibration.on_cpu().doubt),
-        state.is_tuned or changed,
-    )
-    new = state_of(fitted, encoder, context, trained, state.columns, is_tuned, state)
-    if changed or memory.kept is None or not scorer.labels.has_targets:
+    own = {"trained": trained, "is_tuned": state.is_tuned or changed}
+    if not recipe_for(context).has_decoder:
+        return state_of(fitted, encoder, context, state, **own)
+    # The same parameter objects, which the user's optimizer holds.
+    network = fitted.network.replace(bottleneck=network.bottleneck, decoder=network.decoder)
+    error = state.calibration.on_cpu().standard_error
+    fitted = replace(fitted, network=network, standard_error=error)
+    new = state_of(fitted, encoder, context, state, **own)
+    if changed or memory.kept is None:
         return new
     # The old latents are still true, and `update` needs their labels.
     seen = torch.cat([memory.kept.seen, sample.seen]).unique()

@@ -1,24 +1,21 @@
-"""`explain`, `discover` and `select`: what to do about traffic. An ensemble compares inputs with
-its first member's rows.
-"""
+"""`explain`, `discover` and `select`. An ensemble compares inputs with its first member's rows."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from numbers import Integral
 from typing import Any
 
 from natpn_head.basics.notices import warn
 from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Pass
-from natpn_head.fitting.sample import Sample
+from natpn_head.fitting.gathering.sample import Sample
+from natpn_head.layouts.base import unpadded
 from natpn_head.review.describing import described
 from natpn_head.review.grouping import new_groups
 from natpn_head.review.reasons import explanations
 from natpn_head.review.results import Discovery, Explanations, Selection
 from natpn_head.review.selection import worth_labelling
-from natpn_head.review.traffic import Traffic, plain_values
-from natpn_head.verbs.scorers import Scorer
+from natpn_head.review.traffic import Traffic
+from natpn_head.verbs.scorers import Scorer, latents
 
 
 def explain(scorer: Scorer, inputs: Any, k: int, run: Pass) -> Explanations:
@@ -27,25 +24,24 @@ def explain(scorer: Scorer, inputs: Any, k: int, run: Pass) -> Explanations:
 
 
 def discover(scorer: Scorer, inputs: Any, run: Pass) -> Discovery:
-    sample = rows_to_compare(scorer, "discover")
-    source, traffic = read_traffic(scorer, inputs, "discover", run)
-    return discover_in(traffic, sample, partial(scorer.members[0].encoder.display, source))
+    sample = scorer.members[0].state.memory.sample("discover")
+    return discover_in(scorer, *read_traffic(scorer, inputs, "discover", run), sample)
 
 
 def select(scorer: Scorer, inputs: Any, n: int, run: Pass) -> Selection:
+    """The inputs that own the items most worth labelling."""
     _check_count("n", n)
-    sample = rows_to_compare(scorer, "select")
+    sample = scorer.members[0].state.memory.sample("select")
     traffic = read_traffic(scorer, inputs, "select", run)[1]
     if not n or not len(traffic):
         return Selection({})
-    positions = worth_labelling(traffic, sample, int(n))
-    chosen = traffic.take(positions).prediction
-    answers = zip(plain_values(scorer.labels, chosen._scores.value), chosen.decision, strict=True)
-    return Selection(dict(zip(positions.tolist(), answers, strict=True)))
+    chosen = traffic.take(worth_labelling(traffic, sample, int(n)))
+    answers = zip(chosen.values, chosen.prediction.decision, chosen.locations, strict=True)
+    return Selection(dict(zip(chosen.scores.owners.tolist(), answers, strict=True)))
 
 
 def read_traffic(scorer: Scorer, inputs: Any, verb: str, run: Pass) -> tuple[Source, Traffic]:
-    require_whole_inputs(scorer, verb)
+    """Scores inputs in one pass, and keeps their items' latents."""
     scorer.check_weights()
     source = scorer.source(inputs)
     if source.shuffled:
@@ -53,11 +49,11 @@ def read_traffic(scorer: Scorer, inputs: Any, verb: str, run: Pass) -> tuple[Sou
             f"This DataLoader shuffles, so what {verb} gives would not match its rows. Use "
             "shuffle=False, or pass its data set."
         )
-    scores = scorer.score(source, replace(run, keyed=True), latents=True)
-    return source, Traffic(scorer.prediction(scores))
+    return source, scorer.traffic(scorer.study(source, run, latents))
 
 
 def explain_traffic(scorer: Scorer, traffic: Traffic, k: int) -> Explanations:
+    """Explains items that `read_traffic` has scored."""
     state = scorer.members[0].state
     if not len(traffic):
         return Explanations()
@@ -67,23 +63,22 @@ def explain_traffic(scorer: Scorer, traffic: Traffic, k: int) -> Explanations:
     return explanations(traffic, state.memory.kept, shift, int(k))
 
 
-def discover_in(
-    traffic: Traffic, sample: Sample, display: Callable[[list[int]], list[Any]]
-) -> Discovery:
-    return described(*new_groups(traffic, sample), display) if len(traffic) else Discovery([], [])
+def discover_in(scorer: Scorer, source: Source, traffic: Traffic, sample: Sample) -> Discovery:
+    """Groups the items. A group's examples are their owners, and `groups` is put back into inputs."""
+    if not len(traffic):
+        return Discovery([], [])
+    scores, layout, locations = traffic.scores, scorer.layout, traffic.locations
 
+    def display(rows: list[int]) -> list[Any]:
+        shown = scorer.members[0].encoder.display(source, scores.owners[rows].tolist())
+        return [layout.show(own, locations[row]) for own, row in zip(shown, rows, strict=True)]
 
-def rows_to_compare(scorer: Scorer, verb: str) -> Sample:
-    require_whole_inputs(scorer, verb)
-    return scorer.members[0].state.memory.sample(verb)
-
-
-def require_whole_inputs(scorer: Scorer, verb: str) -> None:
-    if scorer.labels.per_position:
-        raise ValueError(
-            f"{verb} compares whole inputs, and this head predicts per token or pixel. Use "
-            'predict for its positions, or fit a second head with pooling="mean".'
-        )
+    groups, gaps = new_groups(traffic, sample)
+    of_items = described(groups, gaps, display)
+    found = [replace(x, examples=scores.owners[x.examples].tolist()) for x in of_items]
+    numbers, mask = (layout.spread(x, scores, traffic.inputs) for x in (groups, groups >= -1))
+    nested = unpadded(numbers.tolist(), mask.numpy() if mask.ndim > 1 else None)
+    return Discovery(found, nested, mask.ndim)
 
 
 def _check_count(name: str, value: Any) -> None:

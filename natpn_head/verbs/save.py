@@ -13,6 +13,7 @@ from natpn_head.verbs.scorers import OneScorer, Scorer
 
 
 def save(scorer: Scorer, path: Path) -> None:
+    """Writes a head, a model or an ensemble as a folder."""
     scorer.check_weights(tolerates_stale=True)
     with writing(path) as writer:
         members = [_describe(member, writer) for member in scorer.members]
@@ -31,12 +32,13 @@ def push_to_hub(scorer: Scorer, name: str, private: bool, token: str | bool | No
 
 
 def _describe(scorer: OneScorer, writer: Writer) -> schema.Head | schema.Model:
+    """Stages one member's files, and gives its entry in the manifest."""
     state, encoder = scorer.state, scorer.encoder
     head, file = describe_head(state, writer)
     memory = describe_memory(state.memory, writer)
-    fields = (scorer.task, vars(scorer.config), scorer.is_stale(), head, file, memory)
+    fields = (scorer.task, vars(scorer.config), bool(scorer.staleness), head, file, memory)
     if not isinstance(encoder, Backbone):
         return schema.Head(*fields)
-    is_tuned = state.is_tuned or state.backbone_changed(encoder)
+    is_tuned = state.is_tuned or scorer.staleness.latents_moved
     backend = encoder.runtime.name if isinstance(encoder, OnnxBackbone) else "torch"
     return schema.Model(*fields, describe_backbone(encoder.adapter, writer, is_tuned), backend)

@@ -6,36 +6,33 @@ from typing import Any
 import torch
 
 from natpn_head.basics.notices import listed, warn
-from natpn_head.encoding.batches import Pass
 from natpn_head.encoding.groups import group_keys
-from natpn_head.families.no_target import no_target
-from natpn_head.fitting.collect import collect
 from natpn_head.fitting.fit import fit_head
-from natpn_head.fitting.row_ids import RowIds, checked_ids, rows_of
-from natpn_head.fitting.sample import Sample
-from natpn_head.fitting.strays import with_strays
+from natpn_head.fitting.gathering.collect import collect
+from natpn_head.fitting.gathering.row_ids import checked_ids, rows_of
+from natpn_head.fitting.gathering.sample import Sample
+from natpn_head.fitting.gathering.strays import with_strays
 from natpn_head.labels import ClassLabels, Labels, as_rows
 from natpn_head.labels.names import Naming
 from natpn_head.state import FitState
-from natpn_head.verbs.fit import grown, job_of, labels_to_learn, pinning, state_of, stray_source
+from natpn_head.verbs import fit
 from natpn_head.verbs.scorers import OneScorer
 
 
-def update(
-    scorer: OneScorer, inputs: Any, labels: Any, groups: Any, ids: Any, unfamiliar: Any, run: Pass
-) -> FitState:
-    encoder, sample, source = scorer.encoder, remembered(scorer, "update"), scorer.source(inputs)
-    known, context = scorer.labels, scorer.context()
-    strays = stray_source(encoder, context, known, unfamiliar, scorer.state.columns)
+def update(scorer: OneScorer, request: fit.Request) -> FitState:
+    """Adds the request's rows and strays to the remembered ones, and fits on them all."""
+    encoder, source, sample = scorer.encoder, request.source, remembered(scorer, "update")
+    known, layout, context = scorer.labels, scorer.layout, scorer.context()
+    strays = fit.stray_source(encoder, context, request.unfamiliar, scorer.state.columns)
+    run = replace(request.run, layout=layout)
     if not source.count() and strays is not None:
-        names = None if _is_empty(ids) else checked_ids(strays, ids)
-        grouped = None if _is_empty(groups) else group_keys(strays, groups)
+        names = None if _is_empty(request.ids) else checked_ids(strays, request.ids)
+        grouped = None if _is_empty(request.groups) else group_keys(strays, request.groups)
         both = with_strays(sample, encoder, strays, run, names, grouped)
     else:
-        rows = labels_to_learn(source, labels, known, encoder.keeps_classifier)
-        known = grown(replace(known, names=source.label_names), rows)
-        job = job_of(encoder, context, source, known, rows is not None, groups, run)
-        job = replace(job, ids=RowIds.of(source, inputs, ids, sample))
+        rows = fit.labels_to_learn(layout, request, known, encoder.keeps_classifier)
+        known = fit.grown(layout, replace(known, names=source.label_names), rows)
+        job = fit.job_of(encoder, context, request, layout, known, rows is not None, sample)
         sample = sample.with_more_classes(len(known.classes) - len(scorer.labels.classes))
         both = collect(job, encoder.batches(source, job.run), sample)
         both = with_strays(both, encoder, strays, run)
@@ -76,9 +73,9 @@ def _report_changes(before: Sample, after: Sample) -> None:
 
 
 def remove_labels(scorer: OneScorer, labels: Any) -> FitState:
+    """Drops these classes and their rows, and fits again."""
     known = scorer.labels
-    if not known.has_targets:
-        no_target("remove_labels")
+    scorer.family.require_target("remove_labels")
     if not isinstance(known, ClassLabels) or scorer.encoder.keeps_classifier:
         raise ValueError(
             "Only classes that the head learnt can be removed, not real targets or those of "
@@ -87,7 +84,7 @@ def remove_labels(scorer: OneScorer, labels: Any) -> FitState:
     given = as_rows(list(labels) if isinstance(labels, set) else labels)
     removed = set(map(known.index_of, map(Naming(None, known, learns=False).label, given)))
     kept = [index for index in range(len(known.classes)) if index not in removed]
-    known.only(kept).check_fittable()
+    known.only(kept).check_fittable(scorer.layout.one_class_advice)
     sample = remembered(scorer, "remove_labels").keeping(torch.tensor(kept))
     sample = replace(sample, seen=sample.seen if sample.spill else sample.table.keys.unique())
     return refit(scorer, sample, known.only(kept))
@@ -114,10 +111,10 @@ def refit(scorer: OneScorer, sample: Sample, labels: Labels, progress: bool = Fa
         has_rows = sample.strata.bincount(minlength=sample.classes) > 0
         if gone := labels.only((~has_rows).nonzero()[:, 0].tolist()).classes:
             kept = has_rows.nonzero()[:, 0]
-            sample, labels = sample.keeping(kept), grown(labels.only(kept.tolist()), None)
+            sample = sample.keeping(kept)
+            labels = fit.grown(scorer.layout, labels.only(kept.tolist()), None)
             warn(f"No row has the label {listed(gone)} any more, so the head forgets it.")
     if state.calibration.guaranteed:
         warn("This voids the guarantees of calibrate, but keeps its rates. Calibrate again.")
-    trained = state.memory.trained
-    fitted = fit_head(pinning(sample, trained), labels, context)
-    return state_of(fitted, scorer.encoder, context, trained, state.columns, state.is_tuned, state)
+    fitted = fit_head(fit.with_trained_rows(sample, state.memory.trained), labels, context)
+    return fit.state_of(fitted, scorer.encoder, context, state)

@@ -17,7 +17,7 @@ from samples import QUIET, sentences, share, text_model, tokenizer
 
 import natpn_head as natpn
 from natpn_head.cli import main
-from natpn_head.fitting import patch_pool
+from natpn_head.fitting.gathering import patch_pool
 
 GOOD, FRESH = parts(60), parts(150, 1000)
 BAD = parts(12, 2000, spot=(0.7, 0.3))

@@ -13,7 +13,7 @@ import pytest
 from samples import pictures
 
 from natpn_head.cli.data import Data
-from natpn_head.cli.layout import Layout
+from natpn_head.cli.flags import Flags
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(not UTF-8|left out)")
 TEXTS = ["Un café, s’il vous plaît; merci", 'She said "no"\nand left', "NA", "It costs 5 €"]
@@ -23,7 +23,7 @@ TABLE = pd.DataFrame({"id": range(4), "Text": TEXTS, "LABEL": LABELS})
 
 def read(tmp_path, contents, name="data.csv", task="classification", known=(), **flags):
     (tmp_path / name).write_bytes(contents if isinstance(contents, bytes) else contents.encode())
-    return Data(tmp_path / name, Layout(**flags), images=False).labelled(
+    return Data(tmp_path / name, Flags(**flags), images=False).labelled(
         task, list(known), required=True
     )
 
@@ -121,16 +121,16 @@ def test_a_folder_of_images(tmp_path):
         pictures(1)[0][0].save(tmp_path / name)
     for litter in ("cat/.DS_Store", "cat/._1.JPG", "dog/Thumbs.db"):
         (tmp_path / litter).write_text("not a picture")
-    data = Data(tmp_path, Layout(), images=True)
+    data = Data(tmp_path, Flags(), images=True)
     assert data.labelled("classification", [], required=True)[1] == ["cat", "cat", "dog"]
     (tmp_path / "dog/cut.png").write_bytes((tmp_path / "cat/deep/2.png").read_bytes()[:200])
     with pytest.raises(ValueError, match=r"cut\.png"):
-        data.inputs()
+        Data(tmp_path, Flags(), images=True).inputs()
 
 
 def rows_of(tmp_path, contents, name="data.csv"):
     (tmp_path / name).write_text(contents)
-    return [item for _, item in Data(tmp_path / name, Layout(), images=False)]
+    return [item for _, item in Data(tmp_path / name, Flags(), images=False)]
 
 
 @pytest.mark.parametrize(
@@ -220,7 +220,7 @@ def test_gzip_and_standard_input(ending, tmp_path, monkeypatch):
         read(tmp_path, gzip.compress(plain)[:-30], f"data.{ending}.gz")
     for piped in (plain, gzip.compress(plain)):
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped)))
-        assert Data(Path("-"), Layout(), images=False).inputs() == TEXTS
+        assert Data(Path("-"), Flags(), images=False).inputs() == TEXTS
 
 
 def test_a_workbook_reads_as_it_is_shown(tmp_path):
@@ -241,11 +241,11 @@ def test_a_workbook_reads_as_it_is_shown(tmp_path):
 def test_columns_of_pairs_groups_and_ids(tmp_path):
     (tmp_path / "a.csv").write_text("key,user,A,B\n007,u,one,two\n8,v,three,four\n")
     flags = {"text_column": "a", "pair_column": "b", "group_column": "user", "id_column": "key"}
-    data = Data(tmp_path / "a.csv", Layout(**flags), images=False)
+    data = Data(tmp_path / "a.csv", Flags(**flags), images=False)
     assert data.inputs()[0] == {"text": "one", "text_pair": "two"}
     assert (data.ids(), data.groups()) == (["007", "8"], ["u", "v"])
     with pytest.raises(ValueError, match=r"no column 'c'.*--pair-column"):
-        Data(tmp_path / "a.csv", Layout("a", pair_column="c"), images=False).inputs()
+        Data(tmp_path / "a.csv", Flags("a", pair_column="c"), images=False).inputs()
 
 
 def test_a_data_sets_class_names_are_read_from_parquet(tmp_path):
@@ -268,7 +268,7 @@ def test_a_folder_of_splits(tmp_path):
         pictures(1)[0][0].save(tmp_path / name)
 
     def labels(folder, split):
-        return Data(folder, Layout(), True, split).labelled("classification", [], True)[1]
+        return Data(folder, Flags(), True, split).labelled("classification", [], True)[1]
 
     with pytest.warns(UserWarning, match="only 'Train' is read"):
         assert labels(tmp_path, "train") == labels(tmp_path / "Train", "train") == ["cat", "train"]
@@ -283,7 +283,7 @@ def test_masks_beside_the_splits_are_not_inputs(masks, tmp_path):
         (tmp_path / name).mkdir(parents=True)
         pictures(1)[0][0].save(tmp_path / name / "0.png")
     with pytest.warns(UserWarning, match="taken to hold masks"):
-        found = Data(tmp_path, Layout(), images=True).inputs()
+        found = Data(tmp_path, Flags(), images=True).inputs()
     assert [Path(path).parent.name for path in found] == ["good", "masks", "good"]
 
 

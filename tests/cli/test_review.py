@@ -12,7 +12,7 @@ from timm.models import save_for_hf
 import natpn_head as natpn
 from natpn_head.cli import main
 from natpn_head.cli.data import Data
-from natpn_head.cli.layout import Layout
+from natpn_head.cli.flags import Flags
 
 FORMULA = "=moon+star"
 
@@ -88,7 +88,7 @@ def test_audit_fill_in_and_update(fitted, head, tmp_path, has_data):
 
 
 def test_a_table_to_fill_in_says_that_it_is_utf8_and_predictions_stay_plain(fitted, tmp_path):
-    for verb, start in [("review", b"\xef\xbb\xbfid,"), ("predict", b"id,")]:
+    for verb, start in [("review", b"\xef\xbb\xbf"), ("predict", b"id,text,")]:
         assert run(verb, fitted / "head", fitted / "train.csv", "--out", tmp_path / "a.csv") == 0
         assert (tmp_path / "a.csv").read_bytes().startswith(start)
 
@@ -105,7 +105,7 @@ def test_a_workbook_goes_round_with_its_ids_and_texts(fitted, head, tmp_path):
     pd.DataFrame({"text": texts}).to_csv(tmp_path / "odd.csv", index=False)
     assert run("predict", head, tmp_path / "odd.csv", "--out", out) == 0
     assert {cell.data_type for cell in openpyxl.load_workbook(out).active["A"]} == {"s"}
-    assert Data(out, Layout(), images=False).inputs() == texts
+    assert Data(out, Flags(), images=False).inputs() == texts
 
 
 def test_an_id_that_a_spreadsheet_changed_changes_nothing(head, tmp_path, capsys):

@@ -8,7 +8,7 @@ import openpyxl
 import pytest
 
 from natpn_head.cli.data import Data
-from natpn_head.cli.layout import Layout
+from natpn_head.cli.flags import Flags
 
 ROWS = [("one", "a"), ("two", "b")]
 
@@ -42,7 +42,7 @@ def strict(xml):
 def read(tmp_path):
     def rows(contents, name="a.xlsx"):
         (tmp_path / name).write_bytes(contents)
-        found = Data(tmp_path / name, Layout(), False).labelled("classification", [], True)
+        found = Data(tmp_path / name, Flags(), False).labelled("classification", [], True)
         return list(zip(*found, strict=True))
 
     return rows

@@ -22,7 +22,8 @@ from natpn_head.basics import precision
 from natpn_head.basics.part import Part
 from natpn_head.density.bank import kernels_between
 from natpn_head.families import FAMILIES
-from natpn_head.fitting import banks, sample
+from natpn_head.fitting.estimating import banks
+from natpn_head.fitting.gathering import sample
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 each_maker = pytest.mark.parametrize("maker", ["cuda", "mps"])

@@ -17,7 +17,8 @@ from pretend import DEVICE
 from samples import assert_same, mlp, targets_for
 
 import natpn_head as natpn
-from natpn_head.fitting import decoder, folds, spread
+from natpn_head.fitting.estimating import decoder, spread
+from natpn_head.fitting.splitting import folds
 
 ROWS = 60
 X = torch.randn(ROWS, 6, generator=torch.Generator().manual_seed(0))
@@ -219,7 +220,7 @@ def short_fits():
         mock.patch.multiple(decoder, **steps),
         mock.patch.object(decoder._Problem.solve, "__defaults__", (1,)),
         mock.patch.object(folds, "ENOUGH_HELD_OUT", 15),
-        mock.patch.multiple(spread, LIFTS=(), MAX_STEPS=2),
+        mock.patch.multiple(spread, LEVELS=(), MAX_STEPS=2),
     ):
         yield
 

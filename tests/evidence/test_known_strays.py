@@ -56,8 +56,6 @@ def test_heads_that_cannot_use_them_say_so():
     x, y = blobs(120)
     with pytest.raises(ValueError, match="default config"):
         NatPNHead(config=HeadConfig.paper()).fit(x, y, unfamiliar=x + 9)
-    with pytest.raises(ValueError, match="per token"):
-        NatPNHead().fit(x.view(30, 4, 8), y.view(30, 4), unfamiliar=x.view(30, 4, 8))
     with pytest.raises(ValueError, match="wide"):
         NatPNHead().fit(x, y, unfamiliar=x[:, :5])
     with pytest.raises(ValueError, match="also in unfamiliar"):

@@ -11,9 +11,10 @@ from sklearn.metrics import roc_auc_score
 
 import natpn_head as natpn
 from natpn_head import Reading, evidence
-from natpn_head.fitting import closed_form, cross_fitting
-from natpn_head.fitting.folds import Folds
-from natpn_head.fitting.shares import SHARES, TERM_NAMES
+from natpn_head.fitting.estimating import cross_fitting
+from natpn_head.fitting.estimating.shares import SHARES, TERM_NAMES
+from natpn_head.fitting.recipes import closed_form
+from natpn_head.fitting.splitting.folds import Folds
 
 WIDTH = 128
 

@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 from natpn_head import families
 from natpn_head.families.base import ClassFamily
 
-FAMILIES = {name: kind for name, kind in families.FAMILIES.items() if kind.labels.has_targets}
+FAMILIES = {name: kind for name, kind in families.FAMILIES.items() if "value" in kind.recorded}
 
 
 class OnSphere:

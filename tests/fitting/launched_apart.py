@@ -13,7 +13,7 @@ from torch import distributed, nn
 
 import natpn_head as natpn
 from natpn_head.encoding import processes
-from natpn_head.fitting import banks
+from natpn_head.fitting.estimating import banks
 
 RANK, FOLDER, QUIET = int(os.environ["RANK"]), Path(sys.argv[1]), {"progress": False}
 X = torch.randn(120, 6, generator=torch.Generator().manual_seed(0))

@@ -173,7 +173,9 @@ def test_a_label_per_word(serve):
     assert_answers(client, [["tea", "bread"], "goal net cup"], model)
     decisions = ("accept", "unfamiliar", "shifted", "ambiguous")
     assert sum(client.metric("decisions_total", decision=x) for x in decisions) == 5
-    assert "cannot explain" in refusal(client, ["tea"], explain=True)
+    (record,) = client.ask(["tea goal"], explain=True).json()
+    reasons = [entry.reason for entry in model.explain(["tea goal"], **QUIET)]
+    assert [(x["location"], x["reason"]) for x in record["items"]] == list(enumerate(reasons))
 
 
 def test_a_sentence_transformer_gets_strings_only_if_they_are_text_to_it(serve, monkeypatch):

@@ -21,7 +21,7 @@ from samples import (
 
 import natpn_head as natpn
 from natpn_head import NatPNHead
-from natpn_head.fitting import sample
+from natpn_head.fitting.gathering import sample
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 QUICK = natpn.HeadConfig(flow_layers=0)

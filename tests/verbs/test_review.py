@@ -191,14 +191,12 @@ def test_empty_tiny_and_repeated_traffic():
             head.select(x, count)
 
 
-def test_ensembles_positions_and_heads_without_memory(tmp_path):
+def test_ensembles_and_heads_without_memory(tmp_path):
     x, y = blobs(120)
     traffic = torch.cat([blobs(60, seed=1)[0], x[:60:3] + 9])
     both = natpn.ensemble([fitted(x, y), fitted(*blobs(120, seed=2))])
     assert both.explain(x[:1])[0].neighbours[0].id == 0
     assert (len(both.discover(traffic)), len(both.select(traffic, 4))) == (1, 4)
-    with pytest.raises(ValueError, match="per token or pixel"):
-        fitted(x.view(30, 4, 8), y.view(30, 4)).explain(x.view(30, 4, 8))
     fitted(x, y).save_pretrained(tmp_path)
     next(tmp_path.glob("memory-*")).unlink()
     bare = natpn.load(tmp_path)

@@ -8,7 +8,7 @@ from samples import QUIET, accuracy, assert_same, blobs, mlp, same_weights, shar
 
 import natpn_head as natpn
 from natpn_head import HeadConfig, NatPNHead
-from natpn_head.fitting import sample
+from natpn_head.fitting.gathering import sample
 
 X, Y = blobs(300, gap=12)
 FRESH, _ = blobs(300, gap=12, seed=1)

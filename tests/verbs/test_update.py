@@ -4,7 +4,7 @@ from samples import QUIET, TASKS, accuracy, assert_same, blobs, count_calls, mlp
 
 import natpn_head as natpn
 from natpn_head import NatPNHead
-from natpn_head.fitting import sample
+from natpn_head.fitting.gathering import sample
 
 
 @pytest.mark.parametrize("task", TASKS)

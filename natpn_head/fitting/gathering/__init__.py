@@ -1,0 +1,1 @@
+"""Step 1 of a fit: one pass over the inputs, into a bounded sample of rows."""

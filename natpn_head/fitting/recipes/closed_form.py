@@ -1,0 +1,117 @@
+"""The default recipe: convex decoders and closed-form evidence, cross-fitted."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from natpn_head.families import Family
+from natpn_head.fitting.estimating.cross_fitting import cross_fit
+from natpn_head.fitting.estimating.decoder import Design, fit_decoders, tempered_loss
+from natpn_head.fitting.estimating.spread import fit_level_and_spread, fit_spread
+from natpn_head.fitting.estimating.standard_error import standard_error_of
+from natpn_head.fitting.gathering.sample import Sample
+from natpn_head.fitting.recipes.base import Candidate, Recipe
+from natpn_head.fitting.splitting.folds import Folds, make_folds
+from natpn_head.network import PosteriorNetwork
+
+# A fitted head is sure of its own rows. At this temperature all of them still give a gradient.
+SOFTENING = 4.0
+# The votes' shares in the logits that held-out rows choose among, the usual one first.
+VOTE_SHARES = (0.75, 0.95, 0.5, 0.25, 0.0)
+# Votes lie between 0 and 1, so the search for their temperature starts from this factor.
+VOTE_SCALE = 4.0
+
+
+@dataclass(frozen=True)
+class ClosedForm(Recipe):
+    uses_votes: bool = True
+
+    @cached_property
+    def _placed(self) -> Sample:
+        return self.sample.on(self.context.device)
+
+    def folds(self) -> Folds:
+        return make_folds(self._placed, self.context.random)
+
+    def candidates(self, families: list[Family], folds: Folds) -> list[Candidate]:
+        sample, design = self._placed, Design(self._placed)
+        fitted = [fit_decoders(f, design, sample, folds, self.context.random) for f in families]
+        del design
+        crossed, candidates = cross_fit(sample, folds, self.context), []
+        for family, decoders in zip(families, fitted, strict=True):
+            decoder, outputs, blend = decoders.final, decoders.outputs[folds.scored], None
+            halves = decoders.halves
+            if self.uses_votes and crossed.votes is not None and decoder is not None:
+                blend = rest, weight = _blend(
+                    family, outputs, crossed.votes, sample.strata[folds.scored]
+                )
+                outputs = rest * outputs + weight * crossed.votes
+                if halves is not None and crossed.half_votes is not None:
+                    halves = rest * halves + weight * crossed.half_votes
+            width = sample.table.latent.shape[1]
+            network = PosteriorNetwork(width, family, None, decoder, crossed.evidence, blend)
+            candidate = self._levelled(network, outputs, crossed.log_evidence, folds)
+            if halves is not None:
+                standard_error = standard_error_of(family, halves, outputs, candidate.log_evidence)
+                candidate = replace(candidate, standard_error=standard_error)
+            candidates.append(candidate)
+        return candidates
+
+    def around(self, trained: PosteriorNetwork, folds: Folds) -> Candidate:
+        with torch.no_grad():
+            rows = self._placed.table.take(folds.scored)
+            outputs = trained.to(self.context.device).outputs(rows)[0].cpu()
+            trained.cpu()
+        crossed, spread = cross_fit(self._placed, folds, self.context), trained.family.log_spread
+        # The votes are part of the decoder, so they stay with the bank that gave them.
+        network = trained.replace(evidence=crossed.evidence, voter=trained.voting_bank())
+        candidate = self._levelled(network, outputs, crossed.log_evidence, folds)
+        trained.family.log_spread = spread
+        return candidate
+
+    def start_joint(self, parts: Tensor) -> PosteriorNetwork:
+        """Fits a head on the frozen latents first, so that early gradients do not wreck them."""
+        frozen = replace(self, sample=self.trained_on(parts), uses_votes=False)
+        network = frozen.best(frozen.folds()).network
+        if network.family.tempered and self.sample.table.logits is None:
+            network.family.log_spread += math.log(SOFTENING)
+        return network
+
+    def _levelled(
+        self, network: PosteriorNetwork, outputs: Tensor, log_evidence: Tensor, folds: Folds
+    ) -> Candidate:
+        """Completes a candidate: fits its family's spread, and its evidence's level against the prior's."""
+        family, table, log_loss, level = network.family, self.sample.table, 0.0, 0.0
+        labelled = (table.labelled & folds.held)[folds.scored]
+        rows = (outputs[labelled], table.targets[folds.scored][labelled])
+        if self.context.settings.budget == "calibrated":
+            level, log_loss = fit_level_and_spread(family, *rows, log_evidence[labelled])
+            level += float(family.log_prior_evidence)
+        elif labelled.any():
+            log_loss = fit_spread(family, *rows, log_evidence[labelled] - family.log_prior_evidence)
+        evidence = network.evidence.replace(offset=network.evidence.offset + level)
+        return Candidate(
+            network.replace(evidence=evidence), outputs, log_evidence + level, log_loss
+        )
+
+
+def _blend(family: Family, logits: Tensor, votes: Tensor, targets: Tensor) -> tuple[float, float]:
+    """The factors on the linear logits and on the votes with which held-out labels are best predicted."""
+    scale = VOTE_SCALE * tempered_loss(family, VOTE_SCALE * votes, targets)[1]
+
+    def errors(share: float) -> Tensor:
+        """Brier scores, which follow accuracy more closely than the log loss does."""
+        mixed = (1 - share) * logits + share * scale * votes
+        probs = (tempered_loss(family, mixed, targets)[1] * mixed).softmax(1)
+        return (probs - family.members(targets).float()).square().sum(1)
+
+    # Another share must beat the usual one by a standard error.
+    each = torch.stack([errors(share) for share in VOTE_SHARES])
+    gaps = each - each[0]
+    share = VOTE_SHARES[
+        int((gaps.mean(1) + gaps.std(1, correction=0) / len(targets) ** 0.5).argmin())
+    ]
+    return 1 - share, share * scale

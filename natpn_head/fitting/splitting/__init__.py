@@ -1,0 +1,1 @@
+"""Step 2 of a fit: the folds, which keep copies and groups together."""
