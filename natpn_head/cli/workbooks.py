@@ -32,8 +32,9 @@ def read_workbook(file: DataFile, wanted: list[str]) -> Iterator[Record]:
     rows = [[int(x) if type(x) is float and x.is_integer() else x for x in row] for row in rows]
     used = [at for at, x in enumerate(rows[header]) if folded(str(x)) in map(folded, wanted)]
     is_checked = _add_details(rows, file, sheet.name)
-    if not is_checked and "" in (row[at] for row in rows[header:] for at in used):
-        warn(f"{name} has empty cells, which in this format may be failed or uncomputed formulas.")
+    cells = (cell for row in rows[header:] for at in used for cell in row[at : at + 1])
+    if any(isinstance(x, ErrorCell) or (x == "" and not is_checked) for x in cells):
+        warn(f"{name} has cells without a value, which may be failed or uncomputed formulas.")
     for (top, column), (bottom, _) in sheet.merged_cell_ranges or []:
         for row in rows[top + 1 : bottom + 1]:
             if not all(map(is_blank, row)):

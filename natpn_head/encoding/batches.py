@@ -69,7 +69,8 @@ class Pending(NamedTuple):
 
     def take(self, places: list[int]) -> "Pending":
         """The inputs at these places in the batch."""
-        indices, labels, rows = ([x[i] for i in places] for x in self[:3])
+        columns: list[list[Any]] = [self.indices, self.labels, self.rows]
+        indices, labels, rows = ([x[i] for i in places] for x in columns)
         return Pending(indices, labels, rows, None if self.keys is None else self.keys[places])
 
     def with_reading(self, reading: Reading, layout: Layout) -> Batch:

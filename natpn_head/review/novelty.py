@@ -22,7 +22,7 @@ from natpn_head.review.traffic import Traffic
 NEIGHBOURS = 15
 MIN_REFERENCE, REFERENCE_PER_INPUT, MAX_ROWS = 30, 3, 3000
 # Hidden classes of texts and pictures had mean scores of −0.8 to −1.8, and deviations of 0.6 to 1.
-TYPICAL_MEAN, MEAN_SPREAD, DEVIATION, CROWDING_DEVIATION = -1.5, 0.4, 0.9, 1.0
+TYPICAL_MEAN, MEAN_SPREAD, DEVIATION = -1.5, 0.4, 0.9
 EVIDENCE_MEANS, CROWDING_MEANS = (-3.3, -0.6, 10), (-2.7, -0.3, 7)
 # The few new inputs that look familiar lower the median crowding of those by up to this much.
 CROWDING_SLACK = 0.1
@@ -75,7 +75,7 @@ def novelty_of(traffic: Traffic, sample: Sample | None, recentres: bool = False)
         offsets = torch.zeros(1)
     else:
         crowding = _recentred(crowding, evidence) if recentres else crowding
-        others = _ratios(crowding, torch.linspace(*CROWDING_MEANS), CROWDING_DEVIATION)
+        others = _ratios(crowding, torch.linspace(*CROWDING_MEANS))
     some = at_most(len(traffic), MAX_ROWS)
     own = torch.stack([_ratios(evidence - offset, means, DEVIATION) for offset in offsets])
     ratios = (own[:, :, None] * others).flatten(0, 2)
@@ -151,7 +151,7 @@ def _estimate(value: float, below: float, above: float) -> Estimate:
     return Estimate(value, max(value - below, 0.0), min(value + above, 1.0))
 
 
-def _ratios(scores: Tensor, means: Tensor, deviation: float) -> Tensor:
+def _ratios(scores: Tensor, means: Tensor, deviation: float = 1.0) -> Tensor:
     """(means, N) likelihood ratios of new to familiar. A lower score never counts against new."""
     peaks = means[:, None] / max(1 - deviation**2, 1e-6)
     scores = torch.maximum(scores.clamp(-4, 4), peaks)

@@ -33,7 +33,7 @@ def describe_memory(memory: Memory, writer: Writer) -> schema.Memory:
     """Stages the remembered rows, and gives their entry in the manifest."""
     if (sample := memory.kept) is None:
         return schema.Memory(memory.file)
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for prefix in ("table", *OPTIONAL):
         if (part := getattr(sample, prefix)) is not None:
             tensors |= {f"{prefix}.{name}": x for name, x in vars(part).items() if x is not None}
