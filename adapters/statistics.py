@@ -39,9 +39,8 @@ def of_detail(values: Tensor) -> Tensor | None:
         return None
     green, (height, width) = values[:, values.shape[1] // 2], values.shape[2:]
     margin = min(DETAIL_STEPS[-1], (min(height, width) - 1) // 2)
-    stride = (
-        IMAGE_STRIDE if min(height, width) >= 100 else 1
-    )  # small pictures have few pixels to spare
+    # Small pictures have few pixels to spare.
+    stride = IMAGE_STRIDE if min(height, width) >= 100 else 1
 
     def moved(down: int, right: int) -> Tensor:
         rows = slice(margin + down, height - margin + down, stride)

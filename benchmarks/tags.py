@@ -90,7 +90,7 @@ def rows_of(data: Path, backbone: str) -> list[list[str]]:
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, ["minilm", "distilbert"])
+    options = arguments(__doc__, ["minilm", "distilbert"], default=["minilm"])
     lines = [row for backbone in options.only for row in rows_of(options.data, backbone)]
     header = ["Backbone", "Retagged as", "Words audited", "AP", "cleanlab's AP"]
     publish("review_tags", markdown(header, lines), options.write)

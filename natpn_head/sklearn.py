@@ -133,9 +133,7 @@ class NatPNClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
             raise ValueError(f"y has only one class, {classes[0]}. Add rows of another.")
         self._fit("classification", X, y, groups)
         self._label_dtype = classes.dtype
-        self.__dict__.pop(
-            "classes_", None
-        )  # an estimator that an earlier release pickled has its own
+        self.__dict__.pop("classes_", None)  # one that an earlier release pickled has its own
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:

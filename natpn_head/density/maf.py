@@ -32,9 +32,7 @@ class MaskedAutoregressiveLayer(Part):
         # The last two make it the identity. In one dimension they are all that zuko keeps.
         *hidden, last_weight, last_bias = layer.parameters()
         for place, parameter in enumerate(hidden):
-            bound = (
-                hidden[place // 2 * 2].shape[1] ** -0.5
-            )  # a weight and its bias, as in nn.Linear
+            bound = hidden[place // 2 * 2].shape[1] ** -0.5  # as in nn.Linear, for a bias too
             nn.init.uniform_(parameter, -bound, bound, random)
         for parameter in (last_weight, last_bias):
             nn.init.zeros_(parameter)
