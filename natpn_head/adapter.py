@@ -69,6 +69,10 @@ class Adapter(nn.Module, ABC):
     priority: ClassVar[int] = 10
     # How many inputs to encode together, so that batches can be formed of similar lengths.
     lookahead = 1
+    # A task that it serves in place of all other adapters. It then serves no other.
+    _only_task: ClassVar[str | None] = None
+    # A CPU pays in full for each padded token, and for another pass about as much as for this many.
+    _cpu_padding = 48.0
 
     processor: Any
 
@@ -260,3 +264,9 @@ def adapters() -> Iterator[tuple[str, type[Adapter]]]:
             "No adapter is registered. Install natpn-head with pip to register them."
         )
     yield from sorted(found.items(), key=lambda pair: -pair[1].priority)
+
+
+def adapters_for(task: str) -> list[type[Adapter]]:
+    """The adapters that may serve a task, by falling priority."""
+    kinds = [kind for _, kind in adapters()]
+    return [x for x in kinds if x._only_task == task] or [x for x in kinds if not x._only_task]

@@ -2,14 +2,14 @@
 
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib import metadata
 from typing import Any
 
 import torch
 from torch import nn
 
-from natpn_head.adapter import adapters
+from natpn_head.adapter import adapters_for
 from natpn_head.backends import check_backend
 from natpn_head.config import HeadConfig
 from natpn_head.families import families_for
@@ -35,13 +35,15 @@ def attach(
     subfolder: str | None = None,
     token: str | bool | None = None,
     dtype: torch.dtype | str | None = None,
+    generation: Mapping[str, Any] | None = None,
+    judge: Callable[[Any, Any], Any] | None = None,
 ) -> NatPNModel:
     """Wraps a backbone, ready to `fit`. It is put in eval mode, and is otherwise left as it was.
 
     Args:
         backbone: An `nn.Module`, a `SentenceTransformer`, a Hub name or a model's folder.
         task: "classification", "multilabel", "regression", "count", "angle", "direction",
-            or "anomaly" for good examples only.
+            "anomaly" for good examples only, or "answers" to judge the model's own answers.
         keep_classifier: Keeps the backbone's own predictions, and adds only uncertainty.
         processor: A tokenizer, a transform or a function, in place of the one that is found.
         layer: The name of the module whose output is the latent, in place of the one found.
@@ -54,6 +56,8 @@ def attach(
         revision, subfolder, token: Which commit and folder of a Hub repository to read, and the
             access token for a private one.
         dtype: What a name or folder is loaded as: float32 by default, "auto" for the checkpoint's.
+        generation: For task="answers", the decoding settings, such as {"max_new_tokens": 20}.
+        judge: For task="answers", a function of (answer, reference) that says if it is right.
 
     >>> natpn.attach(backbone).fit(features, labels).predict([3, 3, 3, 3]).value
     ['high']
@@ -65,16 +69,17 @@ def attach(
             f"keep_classifier=True cannot know what a model's outputs mean for task={task!r}. "
             "Attach without it, or with the task that the model was trained for."
         )
+    answering = for_answers(task, generation, judge)
     hub = given(revision=revision, subfolder=subfolder, token=token)
-    module = open_backbone(backbone, keep_classifier, hub | given(dtype=dtype_of(dtype)))
-    kind = next((kind for _, kind in adapters() if kind.accepts(module)), None)
+    module = open_backbone(backbone, task, keep_classifier, hub | given(dtype=dtype_of(dtype)))
+    kind = next((kind for kind in adapters_for(task) if kind.accepts(module)), None)
     if kind is None:
-        raise ValueError(f"No installed adapter accepts a {type(module).__name__}.")
+        raise ValueError(f"No installed adapter accepts a {type(module).__name__} for {task=}.")
     reading = {"processor": processor, "layer": layer, "pooling": pooling}
     adapter = kind(module, task=task, keep_classifier=keep_classifier, **reading)
     windows = None if long_texts == "truncate" else long_texts
     texts = given(prompt=prompt, max_length=max_length, long_texts=windows)
-    adapter.configure(**texts, **hub if isinstance(backbone, nn.Module) else {})
+    adapter.configure(**texts, **answering, **hub if isinstance(backbone, nn.Module) else {})
     if keep_classifier and (own := adapter.own_task()) not in (None, task):
         adapter.release()
         raise ValueError(
@@ -87,6 +92,13 @@ def given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
+def for_answers(task: str, generation: Any, judge: Any) -> dict[str, Any]:
+    """Those of these options that were given. Raises if the task has no use for them."""
+    if (options := given(generation=generation, judge=judge)) and task != "answers":
+        raise ValueError(f'{next(iter(options))}= is for task="answers"; leave it out.')
+    return options
+
+
 def dtype_of(dtype: Any) -> Any:
     """Checks a user's `dtype=`, and gives it as a `torch.dtype`, "auto" or None."""
     found = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
@@ -95,7 +107,9 @@ def dtype_of(dtype: Any) -> Any:
     return found
 
 
-def open_backbone(backbone: Any, keep_classifier: bool, options: Mapping[str, Any]) -> nn.Module:
+def open_backbone(
+    backbone: Any, task: str, keep_classifier: bool, options: Mapping[str, Any]
+) -> nn.Module:
     """The module that the user passed, or the one that an adapter opens from a name or a folder."""
     if isinstance(backbone, NatPNModel):
         raise ValueError("This model already has a head. For a second one, attach model.backbone.")
@@ -114,7 +128,7 @@ def open_backbone(backbone: Any, keep_classifier: bool, options: Mapping[str, An
             f"The backbone is a {type(backbone).__name__}; pass an nn.Module, a Hub name or a folder."
         )
     name = os.path.expanduser(backbone)  # noqa: PTH111 (a Hub name is no path)
-    for _, kind in adapters():
+    for kind in adapters_for(task):
         # Another package's adapter may take no options.
         takes_options = len(inspect.signature(kind.open).parameters) > 2
         module = kind.open(name, keep_classifier, **options if takes_options else {})

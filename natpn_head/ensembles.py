@@ -62,6 +62,8 @@ class Ensemble(Predictor):
 
 
 def _check_agreement(members: list[OneScorer]) -> None:
+    for member in members:
+        member.family.require_own_head("an ensemble")
     described = [
         (m.family.name, m.labels.classes, m.labels.shape, m.layout.feature_axes) for m in members
     ]

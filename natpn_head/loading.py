@@ -2,14 +2,14 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from natpn_head.attaching import dtype_of, given, open_backbone
+from natpn_head.attaching import dtype_of, for_answers, given, open_backbone
 from natpn_head.backends import check_backend
 from natpn_head.basics.notices import warn
 from natpn_head.calibration import Calibration
@@ -35,6 +35,8 @@ def load(
     subfolder: str | None = None,
     token: str | bool | None = None,
     dtype: torch.dtype | str | None = None,
+    generation: Mapping[str, Any] | None = None,
+    judge: Callable[[Any, Any], Any] | None = None,
 ) -> NatPNModel | NatPNHead | Ensemble:
     """Opens what `save_pretrained` wrote: a model, a head or an ensemble.
 
@@ -46,8 +48,10 @@ def load(
         revision, subfolder: Where in a Hub repository the head is.
         token: For a private head or backbone, if you are not logged in.
         dtype: What the backbone runs in, if not what it was fitted in.
+        generation: For task="answers", other decoding settings than it was saved with.
+        judge: For task="answers", your own judge, which is not saved.
 
-    Another precision than the head was calibrated at voids the guarantees until `calibrate`.
+    Another precision or decoding than the head was calibrated at voids the guarantees.
     For an ensemble, `backbone` and `processor` may each be a list with one entry per member.
 
     >>> model.save_pretrained("my-model")
@@ -77,6 +81,9 @@ def load(
 
     with torch.inference_mode(False):
         loaded = read_folder(_folder(os.fspath(path), revision, subfolder or "", token), build)
+    if answering := for_answers(loaded.task, generation, judge):
+        assert isinstance(loaded, NatPNModel)
+        loaded._adapter.configure(**answering)
     if (scorer := loaded._scorer()).has_other_precision():
         warn(
             f"This head's thresholds were set in {scorer.calibration.precision}, and it now runs in "
@@ -104,7 +111,7 @@ def _learner(
                 {} if isinstance(backbone, nn.Module) else {"dtype": dtype_of(saved.backbone.dtype)}
             )
             keeps = saved.backbone.options["keep_classifier"]
-            backbone = open_backbone(backbone, keeps, fitted_in | options)
+            backbone = open_backbone(backbone, saved.task, keeps, fitted_in | options)
         adapter = restore_adapter(saved.backbone, reader, backbone, processor, options)
         learner = NatPNModel(adapter, saved.task, config, backend)
     elif backbone is not None:

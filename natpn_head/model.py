@@ -16,6 +16,7 @@ from natpn_head.encoding.batches import Pass
 from natpn_head.encoding.encoder import Backbone
 from natpn_head.encoding.reading import precision
 from natpn_head.encoding.unfreezing import Unfreezer
+from natpn_head.families import families_for
 from natpn_head.fitting.recipes import RECIPES
 from natpn_head.head import NatPNHead
 from natpn_head.layouts import GRID, WHOLE
@@ -40,6 +41,7 @@ class NatPNModel(Learner):
         super().__init__(task, config)
         self._runtime = None if backend == "torch" else Runtime(backend)
         if self._runtime is not None:
+            self._require_own_head(f"{backend=}")
             self._runtime.check(adapter)
         self._adapter = adapter
         self._unfreezer: Unfreezer | None = None
@@ -77,6 +79,7 @@ class NatPNModel(Learner):
         >>> model.head.predict(model.embed(features[:2])).value
         ['low', 'high']
         """
+        self._require_own_head("a head without its backbone")
         scorer, encoder = self._scorer(), self._encoder()
         head = NatPNHead(self.task, self.head_config).to(encoder.device, encoder.dtype)
         if self._alone[0] is not scorer.state or scorer.is_stale():
@@ -110,6 +113,7 @@ class NatPNModel(Learner):
         >>> list(model(features, labels=torch.tensor([1, 0] * 50)))
         ['loss', 'logits', 'log_evidence']
         """
+        self._require_own_head("forward")
         state, adapter, config = self._state(), self._attached(), self.head_config
         named = {"input_ids": input_ids, "attention_mask": attention_mask}
         named |= {"token_type_ids": token_type_ids, "position_ids": position_ids}
@@ -158,6 +162,7 @@ class NatPNModel(Learner):
         >>> [weight.requires_grad for weight in model.unfreeze(1).backbone.parameters()]
         [False, False, True, True]
         """
+        self._require_own_head("unfreeze")
         if self._runtime is not None:
             raise ValueError(CANNOT_TRAIN)
         unfreezer = self._unfreezer or Unfreezer(self._attached())
@@ -197,6 +202,7 @@ class NatPNModel(Learner):
         """
         from natpn_head.export.onnx import export_model
 
+        self._require_own_head("export_onnx")
         (scorer := self._scorer()).check_weights()
         if scorer.calibration.precision not in (None, "float32"):
             warn(
@@ -217,6 +223,9 @@ class NatPNModel(Learner):
         self._adapter.release()
         self._is_detached = True
         return self.backbone
+
+    def _require_own_head(self, wanted: str) -> None:
+        families_for(self.task)[0].require_own_head(wanted)
 
     def _attached(self) -> Adapter:
         if self._is_detached:

@@ -12,13 +12,15 @@ from natpn_head.basics.limits import share
 from natpn_head.basics.notices import require, warn
 from natpn_head.basics.text_table import format_table
 from natpn_head.calibration import DECISIONS, Calibration
+from natpn_head.data.answers import unpacked_answers
 from natpn_head.data.column import Column
 from natpn_head.data.placements import Placement
 from natpn_head.data.rows import Arranged
 from natpn_head.families.base import Family
 from natpn_head.labels import Label, Labels
-from natpn_head.layouts.base import unpadded
+from natpn_head.layouts.base import plain_locations, unpadded
 from natpn_head.layouts.grid import per_pixel
+from natpn_head.layouts.items import items_of
 
 PRINTED_ROWS = 10
 
@@ -66,14 +68,48 @@ class Prediction:
 
     @cached_property
     def value(self) -> Any:
-        """A list of the predicted labels, or a tensor of predictive means.
+        """A list of the predicted labels or of the model's own answers, or a tensor of means.
 
         >>> p.value[0], (p.value == "high")[0].item()
         ('high', True)
         """
         self._family.require_target("value")
+        if (answers := self._scores.answers) is not None:
+            return Column(answer.value for answer in unpacked_answers(answers))
         decoded = self._labels.decode(self._scores.value)
         return decoded if isinstance(decoded, Tensor) else self._column(decoded)
+
+    @cached_property
+    def items(self) -> "Prediction":
+        """A `Prediction` with a row per entity, word, box, token or cell; for other heads, per input.
+
+        >>> len(segmented.items) == segmented.mask.sum()
+        tensor(True)
+        """
+        own = self._calibration
+        if self._scores.part_mask is not None and self._scores.part_mask.any():
+            own = own.with_confidence_floor(own.part_floor)
+        return Prediction(items_of(self._scores), self._labels, self._family, own)
+
+    @property
+    def owner(self) -> Tensor:
+        """Of `items`, each one's input, as a position in the prediction that they came from.
+
+        >>> p.items.owner
+        tensor([0, 1])
+        """
+        return torch.arange(len(self)) if self._scores.owners is None else self._scores.owners
+
+    @cached_property
+    def location(self) -> list[Any]:
+        """Where each row lies in its input: (start, end) characters, a box, an index or None.
+
+        >>> segmented.items.location[:2]
+        [(0, 0), (0, 1)]
+        """
+        if (answers := self._scores.answers) is not None:
+            return [answer.location for answer in unpacked_answers(answers)]
+        return plain_locations(self._scores.locations, len(self))
 
     @property
     def classes(self) -> list[Label] | None:
@@ -95,12 +131,12 @@ class Prediction:
 
     @cached_property
     def confidence(self) -> Tensor | None:
-        """The posterior probability that `value` is right; None where the target has no classes.
+        """The posterior probability that `value` is right; None where the target is a number.
 
         >>> p.confidence > 0.9
         tensor([ True, False])
         """
-        return self._family.confidence(self.probs)
+        return self._family.confidence(self._scores.estimate, self.log_evidence, self._scores.value)
 
     @cached_property
     def aleatoric(self) -> Tensor:
@@ -298,7 +334,7 @@ class Prediction:
         >>> p.to_records()[0]["decision"]
         'accept'
         """
-        columns = self._columns(self._family.recorded)
+        columns = self._recorded()
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     def to_pandas(self) -> Any:
@@ -309,14 +345,36 @@ class Prediction:
         >>> head.predict(inputs).to_pandas().loc["first", "value"]
         'high'
         """
-        columns = {name: list(x) for name, x in self._columns(self._family.recorded).items()}
+        columns = {name: list(x) for name, x in self._recorded().items()}
         columns["truncated"] = self.truncated.tolist()
         return require("pandas", "pandas").DataFrame(columns, index=self._index)
 
     def __repr__(self) -> str:
         shown = self[:PRINTED_ROWS]._columns(["value", "confidence", "familiarity", "decision"])
+        shown = self[:PRINTED_ROWS]._places() | shown
         table = format_table(list(shown), list(zip(*shown.values(), strict=True)))
         return table + (f"\n… {len(self)} rows" if len(self) > PRINTED_ROWS else "")
+
+    def _recorded(self) -> dict[str, list[Any]]:
+        """The columns of the records. An answer that has parts lists theirs as "items"."""
+        columns, answers = (
+            self._places() | self._columns(self._family.recorded),
+            self._scores.answers,
+        )
+        if answers is not None and any(x.parts is not None for x in unpacked_answers(answers[:1])):
+            columns["items"] = [[] for _ in range(len(self))]
+            for own in self.items.to_records():
+                shown = {
+                    name: own[name] for name in ("value", "location", "confidence", "decision")
+                }
+                columns["items"][own["owner"]].append(shown)
+        return columns
+
+    def _places(self) -> dict[str, list[Any]]:
+        """The columns that say where the rows lie, if they lie within inputs."""
+        places = {} if self._scores.owners is None else {"owner": self.owner.tolist()}
+        has_any = any(own is not None for own in self.location)
+        return places | ({"location": self.location} if has_any else {})
 
     def _columns(self, names: Iterable[str]) -> dict[str, list[Any]]:
         """Those of these fields that the target has, as plain lists."""

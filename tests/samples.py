@@ -123,6 +123,13 @@ def assert_same(first, second, tolerance=2e-3):
     assert_close("log_evidence", rtol=tolerance, atol=10 * tolerance)
     if first.anomaly_map is not None:
         torch.testing.assert_close(first.anomaly_map, second.anomaly_map, rtol=0.1, atol=0)
+    elif first.probs is None and first.confidence is not None:
+        assert first.items.location == second.items.location
+        assert [x for x in first.value if isinstance(x, str)] == [
+            x for x in second.value if isinstance(x, str)
+        ]
+        for one, other in ((first, second), (first.items, second.items)):
+            torch.testing.assert_close(one.confidence, other.confidence, rtol=0, atol=tolerance)
     elif first.probs is None:
         assert_close("value", rtol=tolerance, atol=tolerance)
     else:

@@ -59,7 +59,8 @@ class HuggingFaceAdapter(HookedAdapter):
         if self.keep_classifier and not self._classifies:
             raise ValueError(
                 f"A {type(self.core).__name__} has no classifier to keep. Attach a model that "
-                "classifies, or use keep_classifier=False and give labels."
+                "classifies, or use keep_classifier=False and give labels. To keep its own answers, "
+                'use task="answers".'
             )
         if self._inputs.own_modality == "text":
             self.lookahead = TEXT_LOOKAHEAD

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from transformers import Pipeline
 
 from natpn_head.model import NatPNModel
@@ -64,7 +65,13 @@ class NatPNPipeline(Pipeline):  # type: ignore[misc]
             return best
         if prediction.probs is None or prediction.mask is not None:
             raise ValueError("top_k needs classes, and one answer per input; leave it out.")
-        scores, ranked = (x[:, : shown["top_k"]].tolist() for x in prediction.probs.sort(-1, True))
+        # A kept classifier's own label stays first, even where the head doubts it.
+        is_value = [[name == own for name in prediction.classes] for own in prediction.value]
+        order = (prediction.probs + torch.tensor(is_value).view_as(prediction.probs)).argsort(
+            -1, True
+        )
+        order = order[:, : shown["top_k"]]
+        scores, ranked = prediction.probs.gather(1, order).tolist(), order.tolist()
         return [
             [row | {"label": prediction.classes[i], "score": p} for i, p in zip(*each, strict=True)]
             for row, *each in zip(best, ranked, scores, strict=True)

@@ -21,6 +21,13 @@ PROCESSOR_CLASS = "natpn_processor.json"
 # Checkpoints often lack these, and the latent does not depend on them.
 UNUSED_WEIGHTS = re.compile(r"masked_spec_embed|mask_token|num_batches_tracked")
 UNUSED_IF_BARE = re.compile(r"(^|\.)pooler\.|^decoder\.")
+PROCESSORS = {
+    "text": "AutoTokenizer",
+    "image": "AutoImageProcessor",
+    "audio": "AutoFeatureExtractor",
+    "picture and text": "AutoProcessor",
+    "sound and text": "AutoProcessor",
+}
 PEFT_CLASSES = {
     "CAUSAL_LM": "AutoModelForCausalLM",
     "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
@@ -69,13 +76,13 @@ def open_model(root: Location, dtype: Any) -> Any:
     is_plain = not modules or sentences.is_plain(root, modules)
     if not is_plain and not sentences.is_left_bare(root, modules):
         if sentences.starts_with_transformer(modules):
-            _open_checkpoint(location, root, dtype)  # that library would not miss any weights
+            open_checkpoint(location, root, dtype)  # that library would not miss any weights
         with quietly():
             whole = sentences.open_with_library(root, dtype)
         if sentences.has_plain_transformer(whole):
             origins.note(whole[0].auto_model, Origin(location, root))
         return whole
-    model = _open_checkpoint(location, root, dtype)
+    model = open_checkpoint(location, root, dtype)
     if unanswered and model is None:
         raise unanswered
     if model is not None:
@@ -85,7 +92,8 @@ def open_model(root: Location, dtype: Any) -> Any:
     return model
 
 
-def _open_checkpoint(location: Location, root: Location, dtype: Any) -> Any:
+def open_checkpoint(location: Location, root: Location, dtype: Any, whole: bool = False) -> Any:
+    """Loads one checkpoint. `whole` keeps the layers of its task, whichever that is."""
     config = location.read_json("config.json") or {}
     if "model_type" not in config:
         adaptation = location.read_json("adapter_config.json")
@@ -99,14 +107,16 @@ def _open_checkpoint(location: Location, root: Location, dtype: Any) -> Any:
             f"{location.name} is a {stated or 'model'} with code of its own, which attach does not "
             "run. Load it yourself, with trust_remote_code=True, and attach the model."
         )
-    is_kept = is_classifier(stated) or stated.endswith(("EncoderModel", "WithProjection"))
+    is_kept = whole or is_classifier(stated) or stated.endswith(("EncoderModel", "WithProjection"))
     kind = (getattr(library(), stated, None) if is_kept else None) or library().AutoModel
-    model = _with_all_weights(kind, location, dtype)
+    model = _with_all_weights(kind, location, dtype, whole=whole)
     origins.note(model, Origin(location, root))
     return model
 
 
-def _with_all_weights(kind: Any, location: Location, dtype: Any, bare: bool = False) -> Any:
+def _with_all_weights(
+    kind: Any, location: Location, dtype: Any, bare: bool = False, whole: bool = False
+) -> Any:
     """transformers only logs the weights that it cannot find, and leaves them random."""
     with quietly():
         model, report = kind.from_pretrained(
@@ -117,7 +127,9 @@ def _with_all_weights(kind: Any, location: Location, dtype: Any, bare: bool = Fa
             **location.arguments(),
         )
     missing = sorted(name for name in report["missing_keys"] if not UNUSED_WEIGHTS.search(name))
-    if bare or not is_classifier(type(model).__name__):
+    if whole:
+        missing = [name for name in missing if "pooler." not in name]
+    elif bare or not is_classifier(type(model).__name__):
         missing = [name for name in missing if not UNUSED_IF_BARE.search(name)]
     if bare:
         missing = [name for name in missing if name.startswith(model.base_model_prefix)]
@@ -216,10 +228,9 @@ def find_processor(origin: Origin | None, modality: str) -> Any:
 def _processor_at(location: Location, modality: str) -> Any:
     if modality == "text":  # without its settings a tokenizer still loads, but as another one
         location.find("tokenizer_config.json")
-    auto = {"text": "AutoTokenizer", "image": "AutoImageProcessor", "audio": "AutoFeatureExtractor"}
     try:
         with quietly():
-            found = getattr(library(), auto[modality]).from_pretrained(
+            found = getattr(library(), PROCESSORS[modality]).from_pretrained(
                 location.name, trust_remote_code=False, **location.arguments()
             )
     except (OSError, ValueError, TypeError):

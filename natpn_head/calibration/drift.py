@@ -44,7 +44,8 @@ class Drift:
         unfamiliar_share: The share of the batch that is of no known kind, flagged or not. None
             per token or pixel.
         accuracy: On the whole batch, with that share counted as wrong. None also where there are
-            no classes, or no labelled rows to go by: `calibrate` with labels gives some.
+            no classes, or no labelled rows to go by: `calibrate` with labels gives some. For a
+            model's own answers, that share only widens the interval.
 
     >>> "latent" in head.drift(features + 3).moved
     True

@@ -56,6 +56,18 @@ def confidence_floor(
     return float(ranked.confidence[accepted]) if accepted < len(confidence) else -1.0
 
 
+def check_enough_inputs(inputs: int, max_error: float) -> None:
+    """Raises if so few inputs could not prove the bound, however many items they have.
+
+    The design effect shows only in the inputs at hand, and a rare one may be wrong throughout.
+    """
+    if inputs < (needed := _rows_needed(max_error, 1.0)):
+        raise ValueError(
+            f"max_error={max_error} needs at least {needed} labelled inputs, however many items "
+            f"each has, and there are {inputs}. Add rows."
+        )
+
+
 def _rows_needed(max_error: float, effect: float) -> int:
     """The fewest rows that can prove the bound, which they do if none is wrong."""
     return math.ceil(effect * math.log(RISK) / math.log1p(-max_error))

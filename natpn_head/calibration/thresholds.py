@@ -53,7 +53,8 @@ class Calibration(Part):
     that of a prediction, on the family's open scale, for credible intervals. `precision` is what
     the backbone computed in when the thresholds were set. `design_effects` say, for each of drift's
     signals, how alike the rows of one group are. `per_draw` is how many items of one input, or of
-    one group, are worth one independent draw.
+    one group, are worth one independent draw. `part_floor` is the floor of the confidence for an
+    answer's entities, words or boxes.
     """
 
     name = "calibration"
@@ -84,9 +85,10 @@ class Calibration(Part):
         keys: Tensor | None = None,
         design_effects: list[tuple[str, float]] | None = None,
         per_draw: float = 1.0,
+        part_floor: float = NO_CONFIDENCE_FLOOR,
     ) -> None:
         super().__init__()
-        self.design_effects, self.per_draw = design_effects, per_draw
+        self.design_effects, self.per_draw, self.part_floor = design_effects, per_draw, part_floor
         self.false_alarm, self.max_error, self.guaranteed = false_alarm, max_error, guaranteed
         self.signal_widths, self.sharpening, self.precision = signal_widths, sharpening, precision
         self.keep(class_offsets=class_offsets, standard_error=standard_error, outcomes=outcomes)
@@ -199,6 +201,7 @@ class Calibration(Part):
         bound = self.conformal_bound(level)
         own = (scores.estimate, scores.log_evidence)
         inside = family.label_scores(*own) <= (-math.inf if bound is None else bound)
+        inside |= family.members(scores.value)
         if bound is None:
             rising, order = family.probs(*own).sort()
             inside |= torch.empty_like(inside).scatter_(-1, order, rising.cumsum(-1) > 1 - level)
@@ -239,7 +242,7 @@ def _outcomes(family: Family, rows: Scores, targets: Tensor) -> Tensor | None:
     """(rows, 2): some labelled rows' confidence, and 1 where they were right. None without classes."""
     some = at_most(len(rows), MAX_DRIFT_ROWS)
     rows = rows.take(some)
-    confidence = family.confidence(family.probs(rows.estimate, rows.log_evidence))
+    confidence = family.confidence(rows.estimate, rows.log_evidence, rows.value)
     if confidence is None or not len(rows):
         return None
     return torch.stack([confidence, 1 - family.errors(rows.value, targets[some])], 1)

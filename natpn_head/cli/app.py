@@ -1,5 +1,6 @@
 """The commands and their flags."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,6 +36,14 @@ def _commands() -> Any:
     return commands
 
 
+def _settings(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        example = """'{"max_new_tokens": 20}'"""
+        raise ValueError(f"--generation is not JSON ({error}). Write it as {example}.") from error
+
+
 @app.command()
 @with_flags(*LABELLED, *RUNNING)
 def fit(
@@ -45,7 +54,8 @@ def fit(
     task: Annotated[
         str,
         typer.Option(
-            help="classification, multilabel, regression, count, angle, direction or anomaly."
+            help="classification, multilabel, regression, count, angle, direction, anomaly or "
+            "answers."
         ),
     ] = "classification",
     keep_classifier: Annotated[
@@ -58,10 +68,19 @@ def fit(
         str, typer.Option(help='"truncate", or "chunk" to read all of a text in windows.')
     ] = "truncate",
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of MODEL.")] = None,
+    generation: Annotated[
+        str | None, typer.Option(metavar="JSON", help="For answers, the decoding settings.")
+    ] = None,
 ) -> None:
     """Fit a head on a model and save it."""
-    options = {"task": task, "keep_classifier": keep_classifier, "revision": revision}
+    options: dict[str, Any] = {
+        "task": task,
+        "keep_classifier": keep_classifier,
+        "revision": revision,
+    }
     texts = {"prompt": prompt, "max_length": max_length, "long_texts": long_texts}
+    if generation is not None:
+        options["generation"] = _settings(generation)
     _commands().fit(model, data, flags, out, options | texts, cache_dir)
 
 

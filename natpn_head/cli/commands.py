@@ -15,9 +15,9 @@ from natpn_head.cli import output
 from natpn_head.cli.data import Data
 from natpn_head.cli.files import STANDARD_INPUT
 from natpn_head.cli.flags import Flags
-from natpn_head.cli.good_examples import reader_for
 from natpn_head.cli.label_cells import label_columns
 from natpn_head.cli.maps import MapFolder
+from natpn_head.cli.readers import reader_for
 from natpn_head.cli.sheets import Sheet
 from natpn_head.data.images import UnreadableImageError, open_image
 from natpn_head.encoding.batches import Pass
@@ -26,6 +26,10 @@ from natpn_head.verbs.review import explain_traffic, read_traffic
 
 UNREADABLE = "unreadable"
 NEIGHBOURS = 3
+# What `predict` adds for each kind of answer.
+ANSWER_COLUMNS = {"spans": ["location"]} | {
+    x: ["items"] for x in ("entities", "transcripts", "boxes")
+}
 # Rows held at a time by `predict`: enough texts to sort by length, or a few batches of pictures.
 TEXT_CHUNK, IMAGE_CHUNK = 1024, 256
 
@@ -90,6 +94,7 @@ def predict(
     family = model._scorer().family
     results = family.recorded[:4]  # the entropies are left to Python
     added = [*results, *family.interval_columns, *["error"] * data.images]
+    added += ANSWER_COLUMNS.get(data.answers or "", [])
     added += ["truncated"] * mark_truncated
     added += ["reason", "neighbours"] * explains
     folder = None
@@ -204,6 +209,7 @@ def data_for(
     if columns or isinstance(model, natpn.NatPNHead):
         named = label_columns(flags.text_column, []) if flags.text_column else columns
         return reader(path, replace(flags, features=named or []), False, split)
+    flags = replace(flags, answers=model._adapter.plan.get("answers"))
     return reader(path, flags, model._adapter.takes_images(), split)
 
 

@@ -15,7 +15,7 @@ from natpn_head.cli.cells import ErrorCell, Record, folded, is_blank
 from natpn_head.cli.flags import Flags
 from natpn_head.cli.folders import FOLDER_LABEL, IMAGE_COLUMN
 from natpn_head.cli.records import Records
-from natpn_head.cli.tables import ANY_COLUMNS
+from natpn_head.cli.tables import ANY_COLUMNS, AnyOf
 from natpn_head.data.images import UnreadableImageError, open_image
 
 PAIR_COLUMN = "text_pair"
@@ -29,10 +29,12 @@ class Data:
     what_to_type = "a class"
 
     def __init__(self, path: Path, flags: Flags, images: bool, split: str | None = None) -> None:
-        self._flags, self.images = flags, images
-        self._input = self.input_column = flags.text_column or ("image" if images else "text")
+        self._flags, self.images, self.answers = flags, images, flags.answers
+        self._input, *others = [flags.text_column] if flags.text_column else self.usual_columns()
+        self.input_column, first = self._input, AnyOf(self._input)
+        first.others = others
         self._label = flags.label_column or "label"
-        inputs = [self._input] if flags.features is None else flags.features or [ANY_COLUMNS]
+        inputs = [first] if flags.features is None else flags.features or [ANY_COLUMNS]
         labels = [self._label, *label_cells.label_columns(self._label, [])]
         self._records = Records(path, [*inputs, *labels], flags.encoding, split)
         self.name = self._records.name
@@ -43,12 +45,16 @@ class Data:
         pair = [] if images or flags.features is not None else [flags.pair_column or PAIR_COLUMN]
         if flags.pair_column and not pair:
             raise ValueError("--pair-column is for texts, which this model does not take.")
-        others = [*labels, *pair, self._label, flags.id_column, flags.group_column]
-        self._other_columns = {folded(name) for name in others if name}
+        known = [*labels, *pair, self._label, flags.id_column, flags.group_column]
+        self._other_columns = {folded(name) for name in known if name}
 
     def __iter__(self) -> Iterator[tuple[Record, Any]]:
         """Each record with its input."""
         return ((record, self._input_of(record)) for record in self._records)
+
+    def usual_columns(self) -> tuple[str, ...]:
+        """The columns that may hold the inputs, where no flag names one."""
+        return ("image" if self.images else "text",)
 
     def inputs(self) -> list[Any]:
         return self._rows[1]
@@ -180,11 +186,11 @@ class Data:
             return self._records.path.parent / value.strip() if is_relative else value
         column = self._flags.pair_column
         pair = cell_of(record, column or PAIR_COLUMN, column and "--pair-column")
-        text = _text(record, value)
-        return text if is_blank(pair) else {"text": text, PAIR_COLUMN: _text(record, pair)}
+        text = text_of(record, value)
+        return text if is_blank(pair) else {"text": text, PAIR_COLUMN: text_of(record, pair)}
 
 
-def _text(record: Record, value: Any) -> str:
+def text_of(record: Record, value: Any) -> str:
     if isinstance(value, list | dict | bytes):
         raise ValueError(f"{record.place}: the text is a {type(value).__name__}, not a string.")
     text = "" if is_blank(value) else str(value).strip()

@@ -38,6 +38,8 @@ class Flags:
     backbone: Annotated[Text, Option(metavar="MODEL", help=BACKBONE_HELP)] = None
     # No flag: the input columns of a head on numbers, or an empty list if it has no names for them.
     features: list[str] | None = None
+    # No flag: the kind of answer that the model gives, under --task answers.
+    answers: str | None = None
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):

@@ -61,11 +61,3 @@ class GoodSheet(Sheet, GoodExamples):
                     f'or "{JUNK}", or nothing.'
                 )
         return {}
-
-
-# For the tasks that bring readers of their own, what stands in for each usual reader.
-TASK_READERS = {("anomaly", Data): GoodExamples, ("anomaly", Sheet): GoodSheet}
-
-
-def reader_for(model: Any, usual: type[Data] = Data) -> type[Data]:
-    return TASK_READERS.get((model.task, usual), usual)

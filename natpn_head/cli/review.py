@@ -10,7 +10,7 @@ from natpn_head.cli.cells import Record, folded, is_blank
 from natpn_head.cli.commands import NEIGHBOURS, check_paths, data_for, free_name, open_head, say
 from natpn_head.cli.data import Data
 from natpn_head.cli.flags import Flags
-from natpn_head.cli.good_examples import reader_for
+from natpn_head.cli.readers import reader_for
 from natpn_head.cli.sheets import AUDITED, REVIEWED
 from natpn_head.data.images import UnreadableImageError, open_image
 from natpn_head.encoding.batches import Pass
@@ -97,12 +97,12 @@ def _opens(image: Any) -> bool:
 
 
 def _own_cells(data: Data, record: Record, item: Any, out: Path) -> dict[str, Any]:
-    """A picture's path is relative to its table, so it is written anew for ours."""
-    if not data.images:
+    """A picture's or a sound's path is relative to its table, so it is written anew for ours."""
+    if not data.images and data.answers != "transcripts":
         return record.cells
     if not isinstance(item, str | Path):
         raise ValueError(
-            f"{data.name} holds the pictures themselves, which a spreadsheet cannot show. Save "
+            f"{data.name} holds the {'pictures' if data.images else 'sounds'} themselves, which a spreadsheet cannot show. Save "
             "them as files, and give their folder."
         )
     place = os.path.relpath(Path(item).resolve(), out.resolve().parent)

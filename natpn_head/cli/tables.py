@@ -14,12 +14,19 @@ HEADER_WITHIN = 50
 ANY_COLUMNS = "*"  # as the column wanted, it makes the first row of several cells the header
 
 
+class AnyOf(str):
+    """The name of a wanted column, in whose place one of the `others` may stand."""
+
+    others: Sequence[str] = ()
+
+
 def names_found(cells: Sequence[Any], wanted: list[str]) -> int:
     """How many of the `wanted` columns a row names; 0 unless it names the first."""
     names = {folded(f"{cell:g}" if type(cell) is float else str(cell)) for cell in cells}
     if wanted[0] == ANY_COLUMNS:
         return _filled(cells) > 1
-    return len(names & {*map(folded, wanted)}) if folded(wanted[0]) in names else 0
+    first = {*map(folded, [wanted[0], *getattr(wanted[0], "others", ())])}
+    return len(names & {*first, *map(folded, wanted)}) if names & first else 0
 
 
 def no_header(name: str, rows: Sequence[Sequence[Any]], column: str) -> ValueError:

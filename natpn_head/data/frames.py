@@ -9,6 +9,8 @@ from natpn_head.basics.notices import listed, warn
 from natpn_head.labels.base import as_rows, is_missing
 
 LABEL_NAMES = ("label", "labels")
+# These are features' names too, so they mark raw inputs only in a column of objects.
+ASKED_NAMES = ("prompt", "messages", "question", "audio", "tokens", "words")
 
 
 class FeatureNames(list[str]):
@@ -42,7 +44,18 @@ def _is_same_cell(one: Any, other: Any) -> bool:
 
 def holds_raw_inputs(inputs: Any) -> bool:
     """Whether this is a frame of texts or pictures, rather than of features."""
-    return any(name.lower() in ("text", "image") for name in named_columns(inputs))
+    for name, key in named_columns(inputs).items():
+        first = next(iter(inputs[key]), 0) if name.lower() in ASKED_NAMES else 0
+        if name.lower() in ("text", "image") or not _is_number(first):
+            return True
+    return False
+
+
+def _is_number(cell: Any) -> bool:
+    try:
+        return is_missing(cell) or float(cell) is not None
+    except (TypeError, ValueError):
+        return False
 
 
 def feature_columns(inputs: Any, labels: Any = None) -> list[str] | None:

@@ -87,6 +87,8 @@ class Reading(Rows):
         input_statistics, early_statistics, detail_statistics: Each (B, S), for the shift signal.
         layers: (B, L, W), the pooled outputs of earlier blocks, shallow to deep, padded with zeros.
         patches: (B, h, w, P), what each part of a picture looks like; for task="anomaly" only.
+        answers, answer_layers, own_scores: For task="answers" only. The answers as bytes, and for
+            each and then its K parts, (B, 1 + K, V, W) pooled layers and (B, 1 + K, S) numbers.
 
     >>> len(natpn.Reading(latent=torch.zeros(5, 8)))
     5
@@ -100,6 +102,9 @@ class Reading(Rows):
     layers: Tensor | None = None
     detail_statistics: Tensor | None = None
     patches: Tensor | None = None
+    answers: Tensor | None = None
+    answer_layers: Tensor | None = None
+    own_scores: Tensor | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +112,16 @@ class Patches(Rows):
     """Parts of good pictures on the CPU, each with the hash of its picture."""
 
     vectors: Tensor
+    keys: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parts(Rows):
+    """Judged entities, words or boxes on the CPU, each with the hash of its input."""
+
+    answer_layers: Tensor
+    own_scores: Tensor
+    targets: Tensor
     keys: Tensor
 
 
@@ -188,6 +203,10 @@ class Outputs(Rows):
     shift: Tensor | None = None
     # (N, h, w): how unusual each patch of a picture is.
     patch_map: Tensor | None = None
+    # A model's own answers, as in `Reading`; and (N, K, ...) for their parts, where the mask is true.
+    answers: Tensor | None = None
+    part_estimate: Tensor | None = None
+    part_mask: Tensor | None = None
 
     def outputs(self) -> dict[str, Tensor]:
         """These tensors, without those that a subclass adds."""
@@ -206,6 +225,10 @@ class Scores(Outputs):
     locations: Tensor | None = None
     targets: Tensor | None = None
     labelled: Tensor | None = None
+    # (N, K): 1 for a right part of an answer, −1 for a wrong one, and 0 where that is not known.
+    part_targets: Tensor | None = None
+    # (N, 1 + K): the log odds that the model itself gives an answer, and each of its parts.
+    own_log_odds: Tensor | None = None
     keys: Tensor | None = None
     groups: Tensor | None = None
     latent: Tensor | None = None
@@ -227,6 +250,23 @@ class Scores(Outputs):
             return self.take(slice(0)), self.value[:0]
         return self.take(self.labelled), self.targets[self.labelled]
 
+    def parts(self) -> "Scores":
+        """A row for each part of these answers. It has its input's evidence, and its input's group."""
+        assert self.part_mask is not None
+        assert self.part_estimate is not None
+        mask = self.part_mask
+        names = ("log_evidence", "value", "owners", "keys", "groups")
+        shared = {name: x for name, x in self.tensors().items() if name in names}
+        own = {name: x[mask.nonzero()[:, 0]] for name, x in shared.items()}
+        if self.part_targets is not None:
+            own |= {
+                "targets": self.part_targets[mask] > 0,
+                "labelled": self.part_targets[mask] != 0,
+            }
+        if self.own_log_odds is not None:
+            own["own_log_odds"] = self.own_log_odds[:, 1:][mask][:, None]
+        return Scores(estimate=self.part_estimate[mask], **own)
+
     def clusters(self) -> Tensor:
         """Equal for items that are not independent: those of one group, or else of one input."""
         return self.owners if self.groups is None else self.groups
@@ -239,6 +279,9 @@ class Arranged(Outputs):
     truncated: Tensor
     mask: Tensor | None = None
     placements: Tensor | None = None
+    # Where the rows are themselves items: the input that owns each, and its location there.
+    owners: Tensor | None = None
+    locations: Tensor | None = None
 
 
 class Batch(NamedTuple):

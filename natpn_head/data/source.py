@@ -15,6 +15,7 @@ from torch.utils import data
 
 from natpn_head.basics.missing import as_array
 from natpn_head.basics.notices import listed, warn
+from natpn_head.data.answers import Judge
 from natpn_head.data.frames import LABEL_NAMES, features_of, holds, holds_raw_inputs, named_columns
 from natpn_head.data.images import is_encoded_image
 from natpn_head.data.mask_sizes import Place, check_mask_sizes
@@ -34,7 +35,8 @@ class Source:
     Of a data frame it takes the `columns` of these names, or else all but a label column. `place`
     gives the size of an input that is a picture and may have a mask; features have none.
     `known_unused` names the columns that need no warning, and grows with each warning. `is_whole`
-    knows a single input that looks like several, or like an input and its label.
+    knows a single input that looks like several, or like an input and its label. `judge` compares
+    a model's own answers with their references.
     """
 
     def __init__(
@@ -45,7 +47,9 @@ class Source:
         place: Place | None = None,
         known_unused: set[str] | None = None,
         is_whole: Callable[[Any], bool] | None = None,
+        judge: Judge | None = None,
     ) -> None:
+        self.judge = judge
         self.rows: Any = None
         self.labels: list[Any] | None = None
         # Whether an item may carry its label, as a data set's (input, label) pairs do.

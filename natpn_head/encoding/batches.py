@@ -22,8 +22,6 @@ from natpn_head.layouts import WHOLE, Layout
 
 T = TypeVar("T")
 MOST_THREADS = 8
-# A CPU pays in full for each padded token, and for another pass about as much as for this many.
-CPU_PADDING = 48
 
 
 @dataclass(frozen=True)
@@ -115,7 +113,7 @@ def encoded_batches(adapter: Adapter, source: Source, run: Pass) -> Iterator[Pen
     for window in windows() if is_short else _ahead(windows()):
         run.layout.prepare(adapter, max(window.rows[:8], key=lambda row: row.size))
         is_on_cpu = len(window.rows) > 1 and adapter.placement()[0].type == "cpu"
-        padding = CPU_PADDING if is_on_cpu else math.inf
+        padding = adapter._cpu_padding if is_on_cpu else math.inf
         yield from map(window.take, similar_rows(adapter, window.rows, run.batch_size, padding))
 
 

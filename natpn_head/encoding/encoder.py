@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from natpn_head.adapter import Adapter
+from natpn_head.data.answers import Judge
 from natpn_head.data.frames import FeatureNames, holds_raw_inputs, named_columns
 from natpn_head.data.placements import Placement
 from natpn_head.data.rows import Batch, Outputs, Reading
@@ -99,7 +100,7 @@ class Encoder(ABC):
         return watch.has_changed(self.module, self.weights, thorough)
 
     def precision(self) -> str | None:
-        """What the readings are computed in; None for features, which come as they are."""
+        """What the readings are computed in, and under which decoding; None for features."""
         return None
 
 
@@ -145,7 +146,8 @@ class Backbone(Encoder):
             return adapter.placement_of(item, True) if adapter.pooling in (None, "none") else None
 
         is_whole = adapter.is_one_object if isinstance(adapter, KnowsWholeInputs) else None
-        return Source(inputs, adapter.is_one_input, columns, place, self._known_unused(), is_whole)
+        judge, unused = adapter if isinstance(adapter, Judge) else None, self._known_unused()
+        return Source(inputs, adapter.is_one_input, columns, place, unused, is_whole, judge)
 
     def _known_unused(self) -> set[str]:
         """The columns already known to be unused. They stay on the adapter, which outlives a call."""
@@ -188,4 +190,5 @@ class Backbone(Encoder):
         return self.adapter.weights()
 
     def precision(self) -> str:
-        return precision_name(self.adapter, self.autocast)
+        name = precision_name(self.adapter, self.autocast)
+        return f"{name} with {self.adapter.decoding()}" if isinstance(self.adapter, Judge) else name

@@ -47,6 +47,18 @@ def assess(
     found["false_alarms"] = float(np.isin(decisions, ("unfamiliar", "shifted")).mean())
     if prediction.confidence is not None and found["accepted"]:
         found["accepted_error"] = float(details.errors[decisions == "accept"].mean())
+    add_detection(found, details, unfamiliar, comparison)
+    details.examples = _examples(traffic, targets, details, display)
+    return Evaluation(found, verdict_of(found, details, traffic.calibration.false_alarm), details)
+
+
+def add_detection(
+    found: dict[str, float],
+    details: Details,
+    unfamiliar: Traffic | None,
+    comparison: Comparison | None,
+) -> None:
+    """Adds how well unfamiliar inputs are caught to the metrics and the details, if that is known."""
     if unfamiliar is not None:
         found["unfamiliar_rejected"] = float((~unfamiliar.has_decision("accept")).double().mean())
     if comparison is not None:
@@ -54,8 +66,6 @@ def assess(
         details.aurocs, details.hidden_classes = comparison.aurocs, comparison.hidden_classes
         details.evidence = comparison.familiar.numpy()
         details.unfamiliar_evidence = comparison.unfamiliar.numpy()
-    details.examples = _examples(traffic, targets, details, display)
-    return Evaluation(found, verdict_of(found, details, traffic.calibration.false_alarm), details)
 
 
 def metric_name(method: str) -> str:

@@ -41,3 +41,6 @@ class Details:
     reaches: np.ndarray | None = None
     # Of errors and widths, where it is not the targets' own.
     unit: str | None = None
+    # For a model's own answers: its own log odds, and the same details of their parts.
+    own_trust: np.ndarray | None = None
+    parts: "Details | None" = None

@@ -22,6 +22,7 @@ def plots_of(details: Details) -> Iterator[tuple[str, str, bytes]]:
     if details.reaches is not None:
         drawings = [_reaches, _coverage]
     drawings = [*drawings, _risk_coverage] if len(details.errors) else []
+    drawings += [_reliability_of_parts, _risk_coverage_of_parts] * bool(details.parts)
     drawings += [_evidence] + [_baselines] * bool(details.aurocs)
     if details.findings.latents is not None and len(details.findings.latents.points) > MIN_MAPPED:
         drawings.append(_map)
@@ -95,11 +96,25 @@ def _reaches(axes: Any, details: Details) -> tuple[str, str]:
 def _risk_coverage(axes: Any, details: Details) -> tuple[str, str]:
     risks = metrics.risks(details.trust, details.errors)
     shown = np.unique(np.linspace(len(risks) // 50, len(risks) - 1, 400).astype(int))
-    axes.plot((shown + 1) / len(risks), risks[shown], color=BLUE)
+    axes.plot((shown + 1) / len(risks), risks[shown], color=BLUE, label="by confidence")
+    if details.own_trust is not None:
+        own = metrics.risks(details.own_trust, details.errors)[shown]
+        axes.plot((shown + 1) / len(risks), own, color=GREY, label="by the model's own probability")
+        axes.legend(frameon=False, fontsize="small")
     measure = "mean absolute error" if details.confidence is None else "error rate"
     measure += f", in {details.unit}" if details.unit else ""
     axes.set(xlabel="share of rows answered", ylabel=measure, xlim=(0, 1), ylim=(0, None))
     return "Risk against coverage", "The error that remains if only the surest rows are answered."
+
+
+def _reliability_of_parts(axes: Any, details: Details) -> tuple[str, str]:
+    _reliability(axes, details.parts or details)
+    return "Reliability of the items", "The same for each word, entity or box."
+
+
+def _risk_coverage_of_parts(axes: Any, details: Details) -> tuple[str, str]:
+    _risk_coverage(axes, details.parts or details)
+    return "Risk against coverage of the items", "The same for each word, entity or box."
 
 
 def _evidence(axes: Any, details: Details) -> tuple[str, str]:

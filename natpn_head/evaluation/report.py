@@ -21,6 +21,9 @@ MEANINGS = {
     "ece": "Gap between confidence and accuracy",
     "brier": "Squared error of the probabilities",
     "aurc": "Area under risk against coverage; lower is better",
+    "aurc_own": "The same by the model's own probability",
+    "auroc_errors": "Separation of right answers from wrong ones by the confidence",
+    "auroc_errors_own": "The same by the model's own probability",
     "rmse": "Root mean squared error",
     "mae": "Mean absolute error",
     "coverage_90": "Share of targets inside the 90% set or interval",
@@ -52,6 +55,7 @@ def write_report(path: Path, metrics: dict[str, float], verdict: str, details: D
     unit = f", in {details.unit}" if details.unit else ""
     audit = None if details.findings.audit is None else details.findings.audit()
     meanings = MEANINGS | {name: MEANINGS[name] + unit for name in IN_UNITS}
+    meanings |= {f"item_{name}": f"{x}, for items" for name, x in meanings.items()}
     environment.globals |= {"verdict": verdict, "metrics": metrics, "meanings": meanings}
     page = environment.from_string(template).render(plots=plots, details=details, audit=audit)
     write_atomically(path, page.encode(errors="replace"))

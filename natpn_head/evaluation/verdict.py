@@ -24,6 +24,29 @@ def verdict_on_alarms(found: dict[str, float], details: Details, false_alarm: fl
     return f"{said} {caught} {_detection(details)}"
 
 
+def verdict_on_answers(found: dict[str, float], details: Details, false_alarm: float) -> str:
+    said = [_answers(found, "", "answers"), _alarms(found, false_alarm)]
+    said += [_answers(found, "item_", "items")] if details.parts else []
+    return " ".join([*said, _detection(details)] if details.aurocs else said)
+
+
+def _answers(found: dict[str, float], prefix: str, what: str) -> str:
+    """How often the answers, or their items, are right, and how well the wrong ones are found."""
+    own = {name.removeprefix(prefix): x for name, x in found.items() if name.startswith(prefix)}
+    among = f", of which {own['accepted_error']:.1%} are wrong" if own["accepted"] else ""
+    said = (
+        f"The model is right on {own['accuracy']:.1%} of {own['rows']:,} {what}. The head accepts "
+        f"{own['accepted']:.1%}{among}."
+    )
+    if "auroc_errors" not in own:
+        return said
+    return (
+        f"{said} It tells right {what} from wrong ones with an AUROC of "
+        f"{100 * own['auroc_errors']:.1f}, against {100 * own['auroc_errors_own']:.1f} for the "
+        "model's own probability."
+    )
+
+
 def _quality(found: dict[str, float], unit: str | None) -> str:
     if unit is not None:
         return (

@@ -47,7 +47,8 @@ class Graph(nn.Module):
         outputs: dict[str, Any] = {"value": scores.value} if "value" in family.recorded else {}
         scores = replace(scores, estimate=sharpened(scores.estimate, head.calibration.sharpening))
         if (probs := family.probs(scores.estimate, scores.log_evidence)) is not None:
-            outputs |= {"probs": probs, "confidence": family.confidence(probs)}
+            confidence = family.confidence(scores.estimate, scores.log_evidence, scores.value)
+            outputs |= {"probs": probs, "confidence": confidence}
         outputs |= {
             "log_evidence": scores.log_evidence,
             "familiarity": head.calibration.familiarity(scores),

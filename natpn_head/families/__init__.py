@@ -3,6 +3,7 @@
 from natpn_head.families.base import Family, Posterior
 from natpn_head.families.bernoulli import BernoulliFamily
 from natpn_head.families.categorical import CategoricalFamily
+from natpn_head.families.correctness import CorrectnessFamily
 from natpn_head.families.negative_binomial import NegativeBinomialFamily
 from natpn_head.families.no_target import NoTargetFamily
 from natpn_head.families.normal import NormalFamily
@@ -21,6 +22,7 @@ _ALL: list[type[Family]] = [
     VonMisesFamily,
     VonMisesFisherFamily,
     NoTargetFamily,
+    CorrectnessFamily,
 ]
 FAMILIES = {family.name: family for family in _ALL}
 

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from natpn_head.basics.part import Part
+from natpn_head.data.rows import Reading
 from natpn_head.labels import Labels
 
 # Inside the posterior only. e^30 leaves room for any product that the closed forms take.
@@ -45,6 +46,8 @@ class Family(Part, ABC):
     tempered: ClassVar[bool] = False
     # Whether a backbone's own outputs have one obvious meaning for this family.
     can_keep_classifier: ClassVar[bool] = False
+    # Whether the prediction for an input of no known kind is sure to be wrong.
+    errs_when_unfamiliar: ClassVar[bool] = True
     # Of `errors` and `width`, where it is not the targets' own.
     error_unit: ClassVar[str | None] = None
     # What a table calls the `interval_cells` of a 90% interval.
@@ -82,6 +85,10 @@ class Family(Part, ABC):
     def require_target(self, wanted: str) -> None:
         """Raises if the family predicts nothing, and says that `wanted` needs a target."""
 
+    @classmethod
+    def require_own_head(cls, wanted: str) -> None:
+        """Raises if the head only judges the backbone's answers, to which `wanted` does not apply."""
+
     def match_prior(self, targets: Tensor) -> None:
         """Sets the prior from the training targets, where it depends on them."""
 
@@ -117,6 +124,11 @@ class Family(Part, ABC):
         """What a kept classifier itself predicts."""
         return logits.reshape(*logits.shape[:-1], *self.shape)
 
+    def own_prediction(self, reading: Reading) -> Tensor:
+        """What the backbone itself predicts, to stand in for labels that were not given."""
+        assert reading.logits is not None
+        return self.own_value(reading.logits)
+
     def posterior(self, estimate: Tensor, log_evidence: Tensor) -> Posterior:
         """The per-input update, for `log_evidence` of shape (...)."""
         return self.update(estimate, self._per_target(log_evidence.clamp(max=MAX_LOG_EVIDENCE)))
@@ -144,8 +156,8 @@ class Family(Part, ABC):
         """(..., C) posterior mean; None where the target has no classes."""
         return None
 
-    def confidence(self, probs: Any) -> Tensor | None:
-        """(...) probability that the prediction is right; None where the target has no classes."""
+    def confidence(self, estimate: Tensor, log_evidence: Tensor, value: Tensor) -> Tensor | None:
+        """(...) probability that `value` is right; None where the target is a number."""
         return None
 
     def members(self, targets: Tensor) -> Tensor:
@@ -242,8 +254,8 @@ class ClassFamily(Family):
         """(..., C) posterior mean."""
 
     @abstractmethod
-    def confidence(self, probs: Tensor) -> Tensor:
-        """(...) probability that the prediction is right."""
+    def confidence(self, estimate: Tensor, log_evidence: Tensor, value: Tensor) -> Tensor:
+        """(...) probability that `value` is right."""
 
     def opened(self, estimate: Tensor, log_evidence: Tensor, value: Tensor) -> Tensor:
         return self.probs(estimate, log_evidence).clamp(max=1).sqrt().asin()

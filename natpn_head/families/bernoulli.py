@@ -80,8 +80,9 @@ class BernoulliFamily(ClassFamily):
     def probs(self, estimate: Tensor, log_evidence: Tensor) -> Tensor:
         return self.logits(estimate, log_evidence).sigmoid()
 
-    def confidence(self, probs: Tensor) -> Tensor:
+    def confidence(self, estimate: Tensor, log_evidence: Tensor, value: Tensor) -> Tensor:
         """The probability that every label is called correctly."""
+        probs = self.probs(estimate, log_evidence)
         return torch.maximum(probs, 1 - probs).log().sum(-1).exp()
 
     def members(self, targets: Tensor) -> Tensor:

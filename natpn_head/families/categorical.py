@@ -79,8 +79,9 @@ class CategoricalFamily(ClassFamily):
     def opened(self, estimate: Tensor, log_evidence: Tensor, value: Tensor) -> Tensor:
         return super().opened(estimate, log_evidence, value).gather(-1, value[..., None])[..., 0]
 
-    def confidence(self, probs: Tensor) -> Tensor:
-        return probs.amax(-1)
+    def confidence(self, estimate: Tensor, log_evidence: Tensor, value: Tensor) -> Tensor:
+        """The share of `value`, which for a kept classifier need not be the greatest."""
+        return self.probs(estimate, log_evidence).gather(-1, value[..., None])[..., 0]
 
     def members(self, targets: Tensor) -> Tensor:
         return targets[..., None] == torch.arange(self.classes, device=targets.device)

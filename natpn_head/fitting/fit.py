@@ -11,6 +11,7 @@ from natpn_head.calibration.drift import SKETCH_WIDTH, signal_columns
 from natpn_head.data.rows import Scores
 from natpn_head.fitting.context import Context, training_modes
 from natpn_head.fitting.estimating.shift import fit_shift
+from natpn_head.fitting.gathering.parts import of_these_inputs
 from natpn_head.fitting.gathering.patch_pool import with_patches_of_every_row
 from natpn_head.fitting.gathering.sample import Sample
 from natpn_head.fitting.gathering.wild_rows import without_wild_rows
@@ -47,7 +48,8 @@ def fit_head(
 
     Products over the rows run on the context's device. All that is returned is on the CPU.
     """
-    given = with_patches_of_every_row(sample)
+    parts = of_these_inputs(sample.parts, sample.table.keys)
+    given = with_patches_of_every_row(replace(sample, parts=parts))
     sample, tame = without_wild_rows(given)
     recipe = recipe_for(context)(sample, labels, context)
     with full_products(context.device):

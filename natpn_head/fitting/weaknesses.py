@@ -1,5 +1,7 @@
 """Warns where a fit worked but its result is weak."""
 
+from torch import Tensor
+
 from natpn_head.basics.limits import MIN_SPREAD
 from natpn_head.basics.notices import listed, warn
 from natpn_head.calibration import DEFAULT_FALSE_ALARM, rows_needed
@@ -35,8 +37,25 @@ def warn_of_weaknesses(head: Fit) -> None:
                 f"These classes have under {FEW_ROWS} rows, far fewer than the others: {listed(rare)}. "
                 "Their inputs will often be missed or called unfamiliar. Add rows."
             )
+    if head.labels.are_optional:
+        _warn_of_verdicts(table.targets[table.labelled])
     if not head.network.family.tempered and not table.labelled.any():
         warn(
             "Without targets the noise cannot be measured, so intervals are as wide as the "
             "predictions' own spread. Pass targets to fit or calibrate."
+        )
+
+
+def _warn_of_verdicts(right: Tensor) -> None:
+    """Warns if no answer was judged, or too few were right or wrong to learn what sets them apart."""
+    count, total = int(right.sum()), len(right)
+    if not total:
+        warn(
+            "Without references, confidence is the model's own probability, which is not "
+            "calibrated. Pass references to fit or update."
+        )
+    elif min(count, total - count) < FEW_ROWS:
+        warn(
+            f"{count:,} of these {total:,} answers are right as a whole, so the head learns little "
+            "of what sets the wrong ones apart. Add rows, or check the references and the judge."
         )

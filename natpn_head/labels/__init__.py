@@ -4,6 +4,7 @@ from natpn_head.labels.absent import NoLabels
 from natpn_head.labels.base import Label, Labels, as_rows
 from natpn_head.labels.classes import ClassLabels, LabelSets
 from natpn_head.labels.numbers import Angles, Counts, Directions, RealTargets
+from natpn_head.labels.verdicts import Verdicts
 
 __all__ = [
     "Angles",
@@ -15,5 +16,6 @@ __all__ = [
     "Labels",
     "NoLabels",
     "RealTargets",
+    "Verdicts",
     "as_rows",
 ]

@@ -85,6 +85,8 @@ class Labels(ABC):
     names: list[str] | None = None
 
     has_classes: ClassVar[bool] = False
+    # Whether a fit can do without them, as the backbone has predictions of its own.
+    are_optional: ClassVar[bool] = False
     # Whether a row's numbers are one target together, rather than several.
     is_vector: ClassVar[bool] = False
 

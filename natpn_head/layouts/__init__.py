@@ -6,6 +6,7 @@ from natpn_head.adapter import Adapter
 from natpn_head.labels import Labels
 from natpn_head.labels.base import is_sequence, rank_of
 from natpn_head.labels.masks import Mask
+from natpn_head.layouts.answered import AnsweredInputs
 from natpn_head.layouts.base import Layout
 from natpn_head.layouts.grid import Grid
 from natpn_head.layouts.inspected import InspectedInputs
@@ -15,9 +16,9 @@ from natpn_head.layouts.words import Words
 __all__ = ["GRID", "LAYOUTS", "TASK_LAYOUTS", "WHOLE", "Layout"]
 
 WHOLE, WORDS, GRID = WholeInputs(), Words(), Grid()
-LAYOUTS: dict[str, Layout] = {x.name: x for x in (WHOLE, WORDS, GRID, InspectedInputs())}
 # The tasks that bring a layout of their own.
-TASK_LAYOUTS = {"anomaly": LAYOUTS["inspected"]}
+TASK_LAYOUTS: dict[str, Layout] = {"anomaly": InspectedInputs(), "answers": AnsweredInputs()}
+LAYOUTS: dict[str, Layout] = {x.name: x for x in (WHOLE, WORDS, GRID, *TASK_LAYOUTS.values())}
 
 
 def layout_of_backbone(adapter: Adapter, first: Any, known: Labels, rows: list[Any]) -> Layout:

@@ -16,8 +16,9 @@ from natpn_head.data.source import Source
 from natpn_head.labels import Labels, as_rows
 from natpn_head.labels.base import IGNORE, VOID_PIXEL, Where, is_missing, is_sequence, rank_of
 
-# From a batch to its items' targets, and a mask of those that are labelled.
-Targets = Callable[[Batch], tuple[Tensor, Tensor]]
+# From a batch to its items' targets, and a mask of those that are labelled. Answers
+# have their `Scores.part_targets` as a third.
+Targets = Callable[[Batch], tuple[Tensor, ...]]
 
 
 class Layout(ABC):

@@ -8,10 +8,11 @@ from natpn_head.basics.limits import MAX_FEATURE
 from natpn_head.basics.part import Part
 from natpn_head.data.rows import Outputs, Reading
 from natpn_head.density.affine import Affine
-from natpn_head.density.bank import Bank, vote_logits
+from natpn_head.density.bank import Bank, stacked_views, vote_logits
 from natpn_head.density.reductions import length
 from natpn_head.evidence import Evidence, Views
 from natpn_head.families import Family
+from natpn_head.network.verifier import Verifier, scores_of_logits, with_chance_of_right
 
 # The log evidence of a row that cannot be read: finite, so that it sorts and is valid JSON.
 NO_EVIDENCE = -1e30
@@ -22,7 +23,7 @@ class PosteriorNetwork(Part):
 
     That bank is `voter`, or else the evidence's own. Votes rest on remembered latents, so a
     backbone that is being trained does without them. A kept classifier's logits stand in for the
-    decoder's first block of outputs.
+    decoder's first block of outputs, and a `verifier` then sets the probability of its label.
     """
 
     name = "network"
@@ -36,11 +37,12 @@ class PosteriorNetwork(Part):
         evidence: Evidence,
         blend: tuple[float, float] | None = None,
         voter: Bank | None = None,
+        verifier: Verifier | None = None,
     ) -> None:
         super().__init__()
         self.width, self.family = width, family
         self.bottleneck, self.decoder, self.evidence = bottleneck, decoder, evidence
-        self.blend, self.voter = blend, voter
+        self.blend, self.voter, self.verifier = blend, voter, verifier
 
     def forward(self, reading: Reading, with_votes: bool = True) -> tuple[Tensor, Tensor]:
         """The family's estimate, and the (...) log evidence."""
@@ -71,7 +73,18 @@ class PosteriorNetwork(Part):
         return False
 
     def score(self, reading: Reading, with_votes: bool = True) -> Outputs:
-        return self.scores_of(*self.forward(reading, with_votes), reading)
+        estimate, log_evidence = self.forward(reading, with_votes)
+        if self.verifier is not None and with_votes:
+            estimate = self.verified(self._readable(reading)[0])
+        return self.scores_of(estimate, log_evidence, reading)
+
+    def verified(self, reading: Reading) -> Tensor:
+        """A kept classifier's log probabilities, with that of its label set by the verifier."""
+        assert self.verifier is not None
+        assert reading.logits is not None
+        views, logits = stacked_views(reading.latent, reading.layers), reading.logits
+        log_odds = self.verifier.forward(views, scores_of_logits(logits))[:, 0]
+        return with_chance_of_right(logits / self.family.log_spread.exp(), log_odds)
 
     def encode(self, latent: Tensor) -> Tensor:
         return latent if self.bottleneck is None else self.bottleneck.forward(latent)

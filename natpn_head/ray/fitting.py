@@ -73,6 +73,7 @@ def fit(
         pool.check_own_backend(model, backend)
     else:
         model = attach(model, backend=backend or "torch")
+    families_for(model.task)[0].require_own_head("Ray")
     data = data.pinned(list(dict.fromkeys([*columns.names, *noted])))
     limits.check_rows(count := data.count())
     rows = Rows(data, columns, columns.read(first_rows(data)), count, _read_notes(data, noted))

@@ -52,6 +52,7 @@ def predict(
     else:
         model = load(model, backend=backend)
     member, data = model._scorer().members[0], open_data(data)
+    member.family.require_own_head("Ray")
     first, fitted = first_rows(data), member.state.columns
     columns = InputColumns.of(first, fitted if column is None else column)
     if fitted and set(columns.names) == set(fitted):

@@ -120,12 +120,17 @@ def estimates(traffic: Traffic, sample: Sample | None) -> tuple[Estimate | None,
     if confidence is None or calibration.outcomes is None:
         return share, None
     claimed, actual = calibration.outcomes.mean(0).tolist()
-    weights = (1 - novelty.chances).clamp(min=1e-9)
+    errs = traffic.family.errs_when_unfamiliar
+    weights = (1 - errs * novelty.chances).clamp(min=1e-9)
     # Among the familiar inputs: as at calibration, but for a change in how sure the head is.
     right = min(max(actual + float(weights @ confidence.float() / weights.sum()) - claimed, 0), 1)
     copies = traffic.distinct()[1].bincount().double()
     rows = (len(calibration.outcomes), float(copies.sum() ** 2 / copies.square().sum()))
     variance = sum((right * (1 - right) + 1 / count) / count for count in rows)
+    if not errs:  # of an unfamiliar input, the answer may be right or wrong
+        noise = DEVIATIONS_90 * math.sqrt(variance)
+        margins = (math.hypot(x * share.value, noise) for x in (right, 1 - right))
+        return share, _estimate(right, *margins)
     noise = DEVIATIONS_90 * (1 - novelty.share) * math.sqrt(variance)
     margins = (math.hypot(right * margin, noise) for margin in (above, below))
     return share, _estimate((1 - novelty.share) * right, *margins)

@@ -96,10 +96,12 @@ def _reason(traffic: Traffic, row: int, signals: dict[str, float], is_like_stray
             return "Its content is familiar, but its form, texture or style is unusual."
         name = min(names, key=lambda name: signals[name])
         return f"{SHIFTS.get(name, 'Its form is unusual')}: {_few(signals[name])} are so far out."
-    if p.probs is None or p.confidence is None:
+    if p.confidence is None:
         return "It is like the training rows."
     if p.decision[row] == "accept":
         return f"It is like the training rows, and the head is {p.confidence[row]:.0%} sure."
+    if p.probs is None:
+        return f"It is familiar, but its answer is only {p.confidence[row]:.0%} likely to be right."
     probs = p.probs[row]
 
     def chance(index: Any) -> str:

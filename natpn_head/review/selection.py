@@ -82,8 +82,10 @@ def _is_had(traffic: Traffic, sample: Sample) -> Tensor:
 def _uncertainty(traffic: Traffic) -> Tensor:
     """From 0 to 1 per item: one minus the margin between labels, or for numbers, minus the familiarity."""
     p = traffic.prediction
-    if p.probs is None:
+    if p.confidence is None:
         return (1 - p.familiarity).float()
+    if p.probs is None:
+        return (1 - (2 * p.confidence - 1).abs()).float()
     if not traffic.family.strata:
         return (1 - (2 * p.probs - 1).abs().amin(1)).float()
     best, second = p.probs.topk(2).values.float().unbind(1)

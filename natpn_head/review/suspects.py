@@ -15,6 +15,7 @@ from natpn_head.families import Family
 from natpn_head.fitting.context import Context, training_modes
 from natpn_head.fitting.estimating.decoder import Design, fit_decoders
 from natpn_head.fitting.gathering.sample import Sample
+from natpn_head.fitting.recipes.answers import verified_wholes
 from natpn_head.fitting.recipes.good_examples import worst_of_each
 from natpn_head.fitting.splitting.folds import folds_of_all_rows, make_folds
 from natpn_head.labels import Label, Labels
@@ -94,8 +95,27 @@ def _of_good_examples(sample: Sample, labels: Labels, family: Family, context: C
     return Audit(sorted(findings, key=lambda finding: -finding.score), [])
 
 
+def _of_answers(sample: Sample, labels: Labels, family: Family, context: Context) -> Audit:
+    """The audit of judged answers. A verdict that the verifier finds unlikely may have a bad reference."""
+    table, random = sample.table, replace(context).random
+    with training_modes():
+        log_odds = verified_wholes(sample, folds_of_all_rows(sample, random), random)[1][:, 0]
+    against = torch.where(table.targets, -log_odds, log_odds).exp()
+    scores = (_rising(against, LABEL_ODDS) * table.labelled).tolist()
+    rows = zip(
+        unpacked(table.row_ids()), table.targets.tolist(), table.labelled, scores, strict=True
+    )
+    findings = [
+        Finding(row_id, right, not right, "mislabelled", score)
+        if score > 0.5
+        else Finding(row_id, right if is_judged else None, None, None, score)
+        for row_id, right, is_judged, score in rows
+    ]
+    return Audit(sorted(findings, key=lambda finding: -finding.score), [])
+
+
 # The tasks that bring an audit of their own.
-TASK_AUDITS = {"anomaly": _of_good_examples}
+TASK_AUDITS = {"anomaly": _of_good_examples, "answers": _of_answers}
 
 
 def _cross_fit(

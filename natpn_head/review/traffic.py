@@ -42,6 +42,8 @@ class Traffic:
 
     @property
     def values(self) -> list[Any]:
+        if self.scores.answers is not None:
+            return list(self.prediction.value)
         return plain_values(self.labels, self.scores.value)
 
     @property

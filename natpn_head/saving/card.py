@@ -7,6 +7,10 @@ import re
 from natpn_head.saving import schema
 
 SHOWN_CLASSES = 200
+PURPOSES = {
+    "anomaly": "It says when an input is unlike its good examples.",
+    "answers": "It says how likely each of its backbone's own answers is to be right.",
+}
 
 
 def model_card(saved: schema.Saved, family: str, guarantees: dict[str, float | None] | None) -> str:
@@ -28,9 +32,10 @@ def model_card(saved: schema.Saved, family: str, guarantees: dict[str, float | N
         f"---\nlibrary_name: natpn-head\n{_base_models(members or [first])}"
         "tags:\n- uncertainty\n- out-of-distribution-detection\n---",
         "# A Natural Posterior Network head",
-        "It gives a prediction for each input, and says when the input is unfamiliar."
-        if saved.task != "anomaly"
-        else "It says when an input is unlike its good examples.",
+        PURPOSES.get(
+            saved.task,
+            "It gives a prediction for each input, and says when the input is unfamiliar.",
+        ),
         "\n".join(
             f"- {name}: {_as_text(fact)}" for name, fact in facts.items() if fact is not None
         ),

@@ -6,7 +6,7 @@ from dataclasses import asdict
 import torch
 from torch import Tensor
 
-from natpn_head.data.rows import Patches, StrayNames, Strays, Table
+from natpn_head.data.rows import Parts, Patches, StrayNames, Strays, Table
 from natpn_head.density.moments import Moments
 from natpn_head.fitting.gathering.memory import Memory, no_keys
 from natpn_head.fitting.gathering.sample import Sample
@@ -19,7 +19,13 @@ from natpn_head.state import FitState
 
 RECORDS = ("network", "shift", "calibration", "sketching")
 # The bundles of tensors that a sample may have beside its table.
-OPTIONAL = {"spill": Moments, "strays": Strays, "patches": Patches, "stray_names": StrayNames}
+OPTIONAL = {
+    "spill": Moments,
+    "strays": Strays,
+    "patches": Patches,
+    "stray_names": StrayNames,
+    "parts": Parts,
+}
 
 
 def describe_head(state: FitState, writer: Writer) -> tuple[schema.State, str]:

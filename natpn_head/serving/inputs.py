@@ -65,6 +65,8 @@ def _kind(member: OneScorer) -> Kind:
             return Kind("pictures", file, _picture)
         if modality == "audio":
             return Kind("sounds", file, _sound)
+        if (answers := adapter.plan.get("answers")) is not None:
+            return Kind("texts", *ASKED[answers])
         own = getattr(adapter.backbone, "modalities", None)  # a SentenceTransformer's
         if modality is None and own not in (None, ["text"]):
             raise ValueError(
@@ -72,10 +74,9 @@ def _kind(member: OneScorer) -> Kind:
                 "Serve a head on a model of texts alone."
             )
         if modality == "text" or own == ["text"]:
-            text = {"type": "string"}
-            pair = _object({"text": text, "text_pair": text})
-            other = pair if is_whole else {"type": "array", "items": text}
-            return Kind("texts", {"anyOf": [text, other]}, partial(_text, is_whole))
+            pair = _object({"text": TEXT, "text_pair": TEXT})
+            other = pair if is_whole else {"type": "array", "items": TEXT}
+            return Kind("texts", {"anyOf": [TEXT, other]}, partial(_text, is_whole))
         schema: dict[str, Any] = {"type": "array", "items": {}}
         read = partial(_numbers, columns)
     else:
@@ -101,6 +102,41 @@ def _text(is_whole: bool, item: Any) -> Any:
         return item
     other = '{"text": ..., "text_pair": ...}' if is_whole else "a list of words"
     raise ValueError(f"This input is {item!r:.60}. Give a string, or {other}.")
+
+
+def _prompt(item: Any) -> Any:
+    """A prompt, a chat, or either with an answer. A message holds only text, and so names no file."""
+    is_answered = isinstance(item, dict) and item.keys() <= {"prompt", "answer"}
+    prompt = item.get("prompt") if is_answered else item
+    is_chat = isinstance(prompt, list) and all(_has_texts(x, "role", "content") for x in prompt)
+    if is_chat or isinstance(prompt, str):
+        return item
+    raise ValueError(
+        f'This input is {item!r:.60}. Give a string, a list of {{"role": ..., "content": ...}}, '
+        'or {"prompt": ..., "answer": ...}.'
+    )
+
+
+def _question(item: Any) -> Any:
+    if not _has_texts(item, "question", "context"):
+        raise ValueError(f'This input is {item!r:.60}. Give {{"question": ..., "context": ...}}.')
+    return item
+
+
+def _has_texts(item: Any, *names: str) -> bool:
+    """Whether an item is an object with a string under each of these names, and nothing else."""
+    is_object = isinstance(item, dict) and item.keys() == set(names)
+    return is_object and all(isinstance(value, str) for value in item.values())
+
+
+TEXT = {"type": "string"}
+PROMPT = {"anyOf": [TEXT, {"type": "array", "items": _object({"role": TEXT, "content": TEXT})}]}
+# For each kind of answer to texts, one input's schema and the function that reads it.
+ASKED: dict[str, tuple[dict[str, Any], Callable[[Any], Any]]] = {
+    "generated text": ({"anyOf": [PROMPT, _object({"prompt": PROMPT, "answer": TEXT})]}, _prompt),
+    "spans": (_object({"question": TEXT, "context": TEXT}), _question),
+    "entities": ({"anyOf": [TEXT, {"type": "array", "items": TEXT}]}, partial(_text, False)),
+}
 
 
 def _numbers(columns: list[str] | None, item: Any) -> np.ndarray:

@@ -7,8 +7,8 @@ from natpn_head.serving.body import MAX_GROUP_LENGTH
 from natpn_head.serving.inputs import Kind
 
 FIELDS = {
-    "value": "The predicted label, labels or mean. A head for anomalies has none, nor entropies.",
-    "confidence": "The probability that the value is right; only where there are classes.",
+    "value": "The label, labels, mean or answer. A head for anomalies has none, nor entropies.",
+    "confidence": "The probability that the value is right; not for numbers.",
     "familiarity": "A p-value: about 5% of familiar inputs are at or under 0.05.",
     "decision": f"One of {', '.join(DECISIONS)}.",
     "log_evidence": "Higher is more familiar.",
@@ -17,7 +17,9 @@ FIELDS = {
     "reason": "With explain: why the input got its decision.",
     "signals": "With explain: per signal, the share of familiar inputs that score as low.",
     "neighbours": "With explain: the id, label and similarity of the nearest training rows.",
-    "items": "With explain, per token or pixel: each one's location, and the three fields above.",
+    "location": "Of a span: its first character, and the one after its last.",
+    "items": "An answer's entities, words or boxes: each one's value, location, confidence and "
+    "decision. With explain, per token or pixel: each one's location, reason, signals, neighbours.",
     "truncated": "Only if Natpn-Truncated cannot list all cut inputs: whether this one was cut.",
 }
 REFUSALS = {

@@ -81,4 +81,4 @@ class RecentTraffic:
 
 def _bytes_of(item: Any) -> int:
     parts = item.values() if isinstance(item, dict) else item if isinstance(item, list) else ()
-    return sys.getsizeof(item) + sum(map(sys.getsizeof, parts))
+    return sys.getsizeof(item) + sum(map(_bytes_of, parts))

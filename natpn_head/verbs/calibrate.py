@@ -13,8 +13,8 @@ from torch import Tensor
 from natpn_head.basics.limits import share
 from natpn_head.basics.notices import listed, warn
 from natpn_head.calibration import Calibration, rows_needed, sharpened
-from natpn_head.calibration.error_bound import confidence_floor
-from natpn_head.calibration.thresholds import ACCEPT, alarms_allowed
+from natpn_head.calibration.error_bound import check_enough_inputs, confidence_floor
+from natpn_head.calibration.thresholds import ACCEPT, NO_CONFIDENCE_FLOOR, alarms_allowed
 from natpn_head.data.rows import Scores
 from natpn_head.encoding.batches import Pass
 from natpn_head.encoding.groups import group_keys
@@ -44,7 +44,7 @@ def calibrate(
     if max_error is not None:
         max_error = share("max_error", max_error)
         scorer.family.require_target("max_error")
-        if not scorer.labels.has_classes:
+        if not scorer.family.tempered:
             raise ValueError("max_error counts wrong labels; for these targets use interval().")
         if not labelled:
             raise ValueError("max_error needs the rows' labels; pass them too.")
@@ -72,9 +72,7 @@ def calibrate(
         per_draw = max(calibration.per_draw, earlier.per_draw)
         calibration = calibration.replace(per_draw=per_draw, **kept)
     if max_error is not None:
-        # Copies prove nothing more, but a frequent input that is wrong does count each time.
-        floors = [_confidence_floor(family, calibration, x, max_error) for x in (distinct, scores)]
-        calibration = calibration.with_confidence_floor(max(floors))
+        calibration = _with_error_bound(family, calibration, [distinct, scores], max_error)
     _warn_of_weak_rows(scorer, given.keys, scores)
     if (draws := int(len(scores) / calibration.per_draw)) < rows_needed(false_alarm):
         warn(
@@ -122,12 +120,42 @@ def _sharpening(family: Family, scores: Scores) -> float:
     return math.exp(optimize.minimize_scalar(loss, bounds=(-5, 5), options={"xatol": 0.01}).x)
 
 
+def _with_error_bound(
+    family: Family, calibration: Calibration, both: list[Scores], max_error: float
+) -> Calibration:
+    """Sets the floors of the confidence: for the items, and for any parts of answers.
+
+    `both` are the rows without and with their copies. Copies prove nothing more, but a frequent
+    input that is wrong does count each time. Where only one of two floors can be proved, the other
+    accepts nothing.
+    """
+    levels = {"answer as a whole": both}
+    if both[0].part_mask is not None and both[0].part_mask.any():
+        levels["item of an answer"] = [own.parts() for own in both]
+    floors, failures = [], {}
+    for name, rows in levels.items():
+        try:
+            if rows is not both:
+                check_enough_inputs(len(rows[0].with_labels()[0].owners.unique()), max_error)
+            floors.append(max(_confidence_floor(family, calibration, x, max_error) for x in rows))
+        except ValueError as error:
+            floors.append(1.0)
+            failures[name] = error
+    if len(failures) == len(levels):
+        raise failures.popitem()[1]
+    for name, reason in failures.items():
+        warn(f"No {name} will be accepted. {reason}")
+    # Where these answers had no parts, nothing is known of later ones'.
+    floors.append(NO_CONFIDENCE_FLOOR if both[0].part_mask is None else 1.0)
+    return calibration.with_confidence_floor(floors[0]).replace(part_floor=floors[1])
+
+
 def _confidence_floor(
     family: Family, calibration: Calibration, scores: Scores, max_error: float
 ) -> float:
     """The confidence above which accepted items are wrong at most `max_error` of the time."""
     rows, targets = scores.with_labels()
-    confidence = family.confidence(family.probs(rows.estimate, rows.log_evidence))
+    confidence = family.confidence(rows.estimate, rows.log_evidence, rows.value)
     assert confidence is not None
     passed = calibration.decide(rows, None) == ACCEPT
     wrong = family.errors(rows.value, targets).to(torch.long)

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from natpn_head.basics.notices import listed, warn
+from natpn_head.data.answers import OWN_LOG_ODDS
 from natpn_head.data.rows import Batch, Scores
 from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Pass
 from natpn_head.evaluation import Evaluation
 from natpn_head.evaluation.alarms import assess_alarms
+from natpn_head.evaluation.answers import assess_answers
 from natpn_head.evaluation.assess import assess
 from natpn_head.evaluation.findings import UNFAMILIAR, Display, Findings, findings_of
 from natpn_head.review.suspects import audit_of
@@ -19,7 +21,7 @@ from natpn_head.review.traffic import Traffic
 from natpn_head.verbs.scorers import OneScorer, Scorer, latents
 
 # The tasks that bring an assessment of their own.
-TASK_ASSESSMENTS = {"anomaly": assess_alarms}
+TASK_ASSESSMENTS = {"anomaly": assess_alarms, "answers": assess_answers}
 
 
 def evaluate(scorer: Scorer, inputs: Any, labels: Any, unfamiliar: Any, run: Pass) -> Evaluation:
@@ -53,8 +55,10 @@ def evaluate(scorer: Scorer, inputs: Any, labels: Any, unfamiliar: Any, run: Pas
 
 
 def _layers(batch: Batch) -> dict[str, Any]:
-    """The earlier layers, which one of the baselines reads."""
-    return {"layers": batch.items.layers}
+    """What the baselines read: the earlier layers, and a model's own log odds of its answers."""
+    own = batch.items.own_scores
+    log_odds = None if own is None else own[..., OWN_LOG_ODDS]
+    return {"layers": batch.items.layers, "own_log_odds": log_odds}
 
 
 def _known_inputs(scorer: Scorer, source: Source, labels: Any) -> Tensor:

@@ -113,7 +113,7 @@ def labels_to_learn(
     if not request.source.count():
         raise ValueError("There are no inputs to fit on.")
     limits.check_rows(request.source.count())
-    if rows is None and not are_optional:
+    if rows is None and not (are_optional or known.are_optional):
         raise ValueError(
             "The labels are missing. Pass one for each input; only a frozen model attached "
             'with keep_classifier=True can do without. For good examples only, use task="anomaly".'
@@ -197,6 +197,7 @@ def state_of(
         own = kept | {"trained": earlier.memory.trained} | own
         floor = float(earlier.calibration.floors[2])
         calibration = calibration.replace(sharpening=factor).with_confidence_floor(floor)
+        calibration = calibration.replace(part_floor=earlier.calibration.part_floor)
     warn_of_weaknesses(fitted)
     if context.progress and len(families_for(context.task, context.settings.count_family)) > 1:
         print(f"Chose the {network.family.name} family by held-out likelihood.", file=sys.stderr)

@@ -16,6 +16,7 @@ from natpn_head.verbs.scorers import OneScorer
 def refresh(scorer: OneScorer, request: Request) -> FitState:
     """Fits the density and the thresholds on these inputs, around the present decoder."""
     encoder, state, context, layout = scorer.encoder, scorer.state, scorer.context(), scorer.layout
+    scorer.family.require_own_head("refresh")
     source, memory = request.source, state.memory
     if not source.count():
         raise ValueError("refresh needs inputs, and there are none.")
@@ -23,8 +24,8 @@ def refresh(scorer: OneScorer, request: Request) -> FitState:
     job = job_of(encoder, context, request, layout, scorer.labels, has_labels, memory.kept)
     changed = state.staleness(encoder).latents_moved
     network = state.network
-    if changed and network.blend:
-        network = network.replace(blend=None, voter=None)
+    if changed and (network.blend or network.verifier):
+        network = network.replace(blend=None, voter=None, verifier=None)
     guess = torch.no_grad()(lambda reading: state.score(reading, not changed).value)
     sample = collect(job, encoder.batches(source, job.run), guess=guess)
     trained = torch.cat([memory.trained, memory.seen()]).unique() if changed else memory.trained

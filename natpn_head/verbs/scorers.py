@@ -63,8 +63,11 @@ class Scorer(ABC):
 
     def targets(self, source: Source) -> Columns:
         """The `Columns` with the items' targets, for a source whose labels were found."""
-        of = self.layout.targets(self.labels, source)
-        return lambda batch: dict(zip(("targets", "labelled"), of(batch), strict=True))
+        of, names = (
+            self.layout.targets(self.labels, source),
+            ("targets", "labelled", "part_targets"),
+        )
+        return lambda batch: dict(zip(names, of(batch), strict=False))
 
     def compare(self, familiar: Scores, unfamiliar: Scores | None) -> Comparison | None:
         """How well the evidence, and any baselines, tell the two apart."""

@@ -95,7 +95,7 @@ def remembered(scorer: OneScorer, verb: str) -> Sample:
     scorer.check_weights()
     sample = scorer.state.memory.sample(verb)
     lost = sample.strata[sample.table.labelled].bincount(minlength=max(sample.classes, 1)) == 0
-    if lost.any() and not scorer.encoder.keeps_classifier:
+    if lost.any() and not (scorer.encoder.keeps_classifier or scorer.labels.are_optional):
         names = scorer.labels.only(lost.nonzero()[: sample.classes, 0].tolist()).classes
         raise RuntimeError(
             f"The last refresh had no labelled rows{f' of {listed(names)}' * bool(names)}, so "

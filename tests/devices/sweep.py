@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import answerers
 import pretend
 import samples
 import torch
@@ -75,6 +76,17 @@ def of_pictures(labels, verbs):
     )
 
 
+def of_answers(name, verbs="predict"):
+    def make():
+        return answerers.attached(name, attn_implementation="eager")
+
+    inputs = answerers.inputs_of(name, 24)
+    references = TOPICS[:24] if name == "ctc" else [[]] * 24
+    if name in ("gpt2", "spans"):
+        references = [True, False] * 12
+    return Case(make, inputs, references, verbs, STRICTER)
+
+
 WORDS = [text.split() for text in TEXTS]
 # Float32 cannot tell these apart.
 TIMESTAMPS = 1.7e9 + 10 * X[:, 0].double()
@@ -107,6 +119,8 @@ CASES = {
         None,
         "predict calibrate evaluate explain audit forget",
     ),
+    "answers": of_answers("gpt2", "predict calibrate drift evaluate explain audit select update"),
+    **{name: of_answers(name) for name in ("spans", "entities", "ctc", "detr")},
     "masks": of_pictures(CLASSES[:, None, None].expand(-1, 32, 32), "predict"),
 }
 
@@ -118,6 +132,8 @@ def predict(model, x, y, folder):
     assert found.log_evidence.device.type == "cpu"
     if model.task == "anomaly":
         return found.anomaly_map
+    if model.task == "answers":
+        return found.items.to_records()
     return found.label_sets() if model.classes else (found.interval(), found.credible_interval())
 
 
@@ -197,7 +213,7 @@ def faults_of(case):
         found, truth = model.predict(case.inputs), truth_of(case)
         assert_same(found, truth, 0.02)
         if (
-            found.probs is None and case.labels is not None
+            found.confidence is None and case.labels is not None
         ):  # against their spread, which may be far less than their size
             assert (found.value - truth.value).abs().max() < 0.02 * truth.value.std()
     except Exception:

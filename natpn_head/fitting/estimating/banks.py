@@ -125,7 +125,7 @@ def _place(
 
     Also gives each centre's group.
     """
-    whitener = _whitener(views, groups, unit, *whitening, random)
+    whitener = whitener_of(views, groups, unit, *whitening, random)
     w, counts = whitener(views), groups.bincount()
     sizes = (w * w).sum(-1).mean(1, keepdim=True).clamp(min=1e-12)
     centres, owners = w, groups
@@ -144,7 +144,7 @@ def _place(
     return Bank(whitener, centres, squares, DISTANCE_FLOOR * sizes, 0 * ones, ones), owners
 
 
-def _whitener(
+def whitener_of(
     views: Tensor, groups: Tensor, unit: bool, rank: int, shrinkage: float, random: Generator
 ) -> Whitener:
     """Fits, for each view, a shrunk whitening of the leading directions of the spread within groups."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from natpn_head.data.rows import Batch, Items, Reading, Table, at_most_per_owner
 from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Pass
 from natpn_head.families import Family, families_for
+from natpn_head.fitting.gathering.parts import PartPool
 from natpn_head.fitting.gathering.patch_pool import PatchPool
 from natpn_head.fitting.gathering.row_ids import RowIds
 from natpn_head.fitting.gathering.sample import Sample, Sampler, merged
@@ -45,20 +45,22 @@ def collect(
 ) -> Sample:
     """Gathers the batches' labelled items into a sample, after the rows of an `earlier` one.
 
-    Without labels, an item's target is the `guess` at it, or else the kept classifier's prediction.
+    Without labels, an item's target is the `guess` at it, or else the backbone's own prediction.
     """
     family = job.family()
     targets = job.run.layout.targets(job.labels, job.source) if job.has_labels else None
     own = Sampler(family.strata, None if earlier is None else earlier.is_embedding())
-    pool = PatchPool()
+    pool, parts = PatchPool(), PartPool()
     for batch in batches:
         assert batch.inputs.keys is not None
         items = batch.items
         own.device = items.latent.device
         if targets is not None:
-            values, wanted = targets(batch)
+            values, wanted, *of_parts = targets(batch)
+            for verdicts in of_parts:
+                parts.add(items, verdicts, batch.item_keys())
         else:
-            guessed = guess(items) if guess else family.own_value(cast(Tensor, items.logits))
+            guessed = guess(items) if guess else family.own_prediction(items)
             values, wanted = job.labels.as_targets(guessed.cpu()), items.owners >= 0
         table = _table(job, batch, values, wanted.nonzero()[:, 0])
         _check(table, earlier)
@@ -66,7 +68,7 @@ def collect(
         if items.patches is not None:
             pool.add(items.patches, table)
     if (ours := own.finish()) is not None:
-        ours = replace(ours, patches=pool.finish())
+        ours = replace(ours, patches=pool.finish(), parts=parts.finish())
     samples = [sample for sample in job.run.team.gather(ours) if sample is not None]
     if not any(len(sample.table) for sample in samples):
         raise ValueError("No labelled position is left once padding and truncation are removed.")
@@ -80,8 +82,9 @@ def _table(job: Job, batch: Batch, targets: Tensor, wanted: Tensor) -> Table:
     """The batch's items at the indices `wanted`, as training rows."""
     wanted = wanted[at_most_per_owner(batch.items.owners[wanted], MAX_ITEMS_PER_INPUT)]
     items = stored(batch.items).take(wanted)
-    if items.layers is not None:  # which halves the memory, and moves no score that matters
-        items = replace(items, layers=items.layers.bfloat16())
+    # This halves the memory, and moves no score that matters.
+    halved = {name: x.bfloat16() for name, x in items.tensors().items() if name.endswith("layers")}
+    items = Items.of(items.tensors() | halved)
     owners, keys = batch.inputs.indices[items.owners], batch.item_keys()[wanted]
     return Table(
         **replace(items, owners=owners).tensors(),
@@ -94,7 +97,10 @@ def _table(job: Job, batch: Batch, targets: Tensor, wanted: Tensor) -> Table:
 
 
 def stored(items: Items) -> Items:
-    """Items as a sample holds them: on the CPU, in float32, and without their patches."""
+    """Items as a sample holds them: on the CPU, in float32, and without patches, parts or texts."""
+    if items.answer_layers is not None and items.own_scores is not None:
+        layers, scores = items.answer_layers[:, :1].clone(), items.own_scores[:, :1]
+        items = replace(items, answers=None, answer_layers=layers, own_scores=scores)
     return replace(items, patches=None).map(
         lambda x: x.to("cpu", torch.float32 if x.is_floating_point() else None)
     )
@@ -106,7 +112,8 @@ def _check(table: Table, earlier: Sample | None) -> None:
     limits.check_width(width)
     if earlier is not None:
         limits.check_same_width(width, earlier.table.latent.shape[1])
-    for values in (x for x in (table.latent, table.logits, table.layers) if x is not None):
+    read = (table.latent, table.logits, table.layers, table.answer_layers, table.own_scores)
+    for values in (x for x in read if x is not None):
         if (bad := ~(values.flatten(1).norm(dim=1) < limits.MAX_FEATURE)).any():
             rows = table.owners[bad].unique().tolist()
             raise ValueError(

@@ -1,6 +1,7 @@
 """A bounded sample of the training rows, with running moments of those that it leaves out."""
 
 from dataclasses import dataclass, fields, replace
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -9,10 +10,11 @@ from torch.nn import functional
 
 from natpn_head.basics.precision import CPU
 from natpn_head.data.ids import among, packed, unpacked
-from natpn_head.data.rows import Patches, Reading, StrayNames, Strays, Table
+from natpn_head.data.rows import Parts, Patches, Reading, StrayNames, Strays, Table
 from natpn_head.density.latent_map import directions, is_embedding
 from natpn_head.density.moments import Moments
 
+Pieces = TypeVar("Pieces", Patches, Parts)
 # (most rows, most bytes of latents) to fit on, and to keep for `update` and `evaluate`.
 FIT_CAPACITY = (100_000, 400 * 2**20)
 MEMORY_CAPACITY = (50_000, 96 * 2**20)
@@ -37,6 +39,7 @@ class Sample:
     next_id: int = 0  # for a row that is given none; a number is never used twice
     patches: Patches | None = None  # of these pictures; a fit drops those of any that are gone
     stray_names: StrayNames | None = None
+    parts: Parts | None = None  # of these rows' answers; dropped as patches are
 
     @property
     def strata(self) -> Tensor:
@@ -209,22 +212,29 @@ def ranks_within(strata: Tensor, priorities: Tensor) -> Tensor:
 
 
 def merged(samples: list[Sample]) -> Sample:
-    """Joins samples into one within the capacity. A picture's patches come from the last that has it."""
+    """Joins samples into one within the capacity."""
     together = Sampler(samples[0].classes)
     for sample in samples:
         together.absorb(sample)
-    patches: list[Patches] = []
-    for own in (x.patches for x in reversed(samples) if x.patches is not None):
-        is_new = ~torch.isin(own.keys, torch.cat([own.keys[:0], *(x.keys for x in patches)]))
-        patches.insert(0, own.take(is_new))
-    joined = together.finish() or samples[0]
-    return replace(joined, patches=Patches.join(patches)) if patches else joined
+    patches, parts = _latest([x.patches for x in samples]), _latest([x.parts for x in samples])
+    return replace(together.finish() or samples[0], patches=patches, parts=parts)
+
+
+def _latest(bundles: list[Pieces | None]) -> Pieces | None:
+    """Joins patches or parts. Those of one input come from the last bundle that has it."""
+    kept: list[Pieces] = []
+    for own in (x for x in reversed(bundles) if x is not None):
+        is_new = ~torch.isin(own.keys, torch.cat([own.keys[:0], *(x.keys for x in kept)]))
+        kept.insert(0, own.take(is_new))
+    return type(kept[0]).join(kept) if kept else None
 
 
 def capacity(most_rows_and_bytes: tuple[int, int], table: Table, classes: int) -> int:
     """How many rows like the table's fit within a (rows, bytes) limit."""
     rows, size = most_rows_and_bytes
-    read = [x for x in (table.latent, table.logits, table.layers) if x is not None]
+    read = [
+        x for x in (table.latent, table.logits, table.layers, table.answer_layers) if x is not None
+    ]
     row_bytes = sum(x.shape[1:].numel() * x.element_size() for x in read)
     return max(min(rows, size // row_bytes), MIN_ROWS_PER_CLASS * classes)
 

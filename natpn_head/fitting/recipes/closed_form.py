@@ -7,15 +7,18 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from natpn_head.density.bank import stacked_views
 from natpn_head.families import Family
 from natpn_head.fitting.estimating.cross_fitting import cross_fit
 from natpn_head.fitting.estimating.decoder import Design, fit_decoders, tempered_loss
 from natpn_head.fitting.estimating.spread import fit_level_and_spread, fit_spread
 from natpn_head.fitting.estimating.standard_error import standard_error_of
+from natpn_head.fitting.estimating.verifier import fit_verifier
 from natpn_head.fitting.gathering.sample import Sample
 from natpn_head.fitting.recipes.base import Candidate, Recipe
 from natpn_head.fitting.splitting.folds import Folds, make_folds
 from natpn_head.network import PosteriorNetwork
+from natpn_head.network.verifier import scores_of_logits, with_chance_of_right
 
 # A fitted head is sure of its own rows. At this temperature all of them still give a gradient.
 SOFTENING = 4.0
@@ -23,6 +26,8 @@ SOFTENING = 4.0
 VOTE_SHARES = (0.75, 0.95, 0.5, 0.25, 0.0)
 # Votes lie between 0 and 1, so the search for their temperature starts from this factor.
 VOTE_SCALE = 4.0
+# A kept classifier gets a verifier once this many of its labels are wrong, and as many right.
+FEWEST_ERRORS = 10
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ class ClosedForm(Recipe):
             if halves is not None:
                 standard_error = standard_error_of(family, halves, outputs, candidate.log_evidence)
                 candidate = replace(candidate, standard_error=standard_error)
-            candidates.append(candidate)
+            candidates.append(self._verified(candidate, folds) if self.uses_votes else candidate)
         return candidates
 
     def around(self, trained: PosteriorNetwork, folds: Folds) -> Candidate:
@@ -70,7 +75,11 @@ class ClosedForm(Recipe):
         network = trained.replace(evidence=crossed.evidence, voter=trained.voting_bank())
         candidate = self._levelled(network, outputs, crossed.log_evidence, folds)
         trained.family.log_spread = spread
-        return candidate
+        if network.verifier is None:
+            return self._verified(candidate, folds)
+        with torch.no_grad():
+            estimate = network.verified(self.sample.table.take(folds.scored))
+        return replace(candidate, outputs=estimate * spread.exp())
 
     def start_joint(self, parts: Tensor) -> PosteriorNetwork:
         """Fits a head on the frozen latents first, so that early gradients do not wreck them."""
@@ -79,6 +88,32 @@ class ClosedForm(Recipe):
         if network.family.tempered and self.sample.table.logits is None:
             network.family.log_spread += math.log(SOFTENING)
         return network
+
+    def _verified(self, candidate: Candidate, folds: Folds) -> Candidate:
+        """Gives a kept classifier of whole inputs a verifier, if it errs often enough to learn where."""
+        table, network = self.sample.table, candidate.network
+        if table.logits is None or not self.sample.classes or table.locations is not None:
+            return candidate
+        right, usable = (
+            table.logits.argmax(1) == table.targets,
+            table.labelled & ~table.was_trained_on,
+        )
+        if right[usable].long().bincount(minlength=2).min() < FEWEST_ERRORS:
+            return candidate
+
+        def views_of(rows: Tensor) -> Tensor:
+            return stacked_views(
+                table.latent[rows], None if table.layers is None else table.layers[rows]
+            )
+
+        scores, spread = scores_of_logits(table.logits), network.family.log_spread.exp()
+        verifier, log_odds = fit_verifier(
+            views_of, scores, right, usable, folds, self.context.random
+        )
+        estimate = with_chance_of_right(table.logits / spread, log_odds[:, 0])[folds.scored]
+        return replace(
+            candidate, network=network.replace(verifier=verifier), outputs=estimate * spread
+        )
 
     def _levelled(
         self, network: PosteriorNetwork, outputs: Tensor, log_evidence: Tensor, folds: Folds
