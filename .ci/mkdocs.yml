@@ -60,6 +60,7 @@ nav:
   - Fit a head:
       - backbones.md
       - Keeping a classifier: classifiers.md
+      - A model's own answers: answers.md
       - Numbers and several labels: targets.md
       - directions.md
       - Anomalies: anomalies.md
@@ -79,6 +80,7 @@ nav:
   - How it works:
       - method.md
       - benchmarks.md
+      - answers-benchmark.md
       - measurements.md
   - Reference:
       - api.md

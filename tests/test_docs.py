@@ -62,7 +62,11 @@ def run(block, names):
 
 @pytest.mark.parametrize(
     "page",
-    [p for p in PAGES if re.search("```(python|sh\nnatpn)", p.read_text("utf-8"))],
+    [
+        pytest.param(page, marks=[pytest.mark.slow] * (page.name == "answers.md"))
+        for page in PAGES
+        if re.search("```(python|sh\nnatpn)", page.read_text("utf-8"))
+    ],
     ids=lambda p: p.name,
 )
 @pytest.mark.usefixtures("folder")
@@ -104,9 +108,9 @@ def text_of(cell):
     return "".join(output.get("text", "(a plot)\n") for output in cell.outputs)
 
 
-def test_the_readme_shows_three_uses_with_their_output():
+def test_the_readme_shows_four_uses_with_their_output():
     blocks = [x for x in BLOCK.finditer(README.read_text("utf-8")) if x["language"] == "python"]
-    assert [bool(block["shown"]) for block in blocks] == [True] * 3
+    assert [bool(block["shown"]) for block in blocks] == [True] * 4
 
 
 def detection_figures(page):
