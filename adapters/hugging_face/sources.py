@@ -25,7 +25,8 @@ PROCESSORS = {
     "text": "AutoTokenizer",
     "image": "AutoImageProcessor",
     "audio": "AutoFeatureExtractor",
-    "picture and text": "AutoProcessor",
+    # It pairs any two parts. AutoProcessor gives the tokenizer alone if the files name no class.
+    "picture and text": "TrOCRProcessor",
     "sound and text": "AutoProcessor",
 }
 PEFT_CLASSES = {

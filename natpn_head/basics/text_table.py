@@ -22,6 +22,8 @@ def format_value(value: Any) -> str:
 
 
 def _shortened(text: str) -> str:
+    """A cell's text on one line, so that a line break in it cannot break the table."""
+    text = " ".join(text.split())
     return text if len(text) <= MAX_CELL else f"{text[: MAX_CELL - 1]}…"
 
 

@@ -101,8 +101,9 @@ def _own_cells(data: Data, record: Record, item: Any, out: Path) -> dict[str, An
     if not data.images and data.answers != "transcripts":
         return record.cells
     if not isinstance(item, str | Path):
+        things = "pictures" if data.images else "sounds"
         raise ValueError(
-            f"{data.name} holds the {'pictures' if data.images else 'sounds'} themselves, which a spreadsheet cannot show. Save "
+            f"{data.name} holds the {things} themselves, which a spreadsheet cannot show. Save "
             "them as files, and give their folder."
         )
     place = os.path.relpath(Path(item).resolve(), out.resolve().parent)

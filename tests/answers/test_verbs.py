@@ -76,6 +76,23 @@ def test_without_references_it_says_that_it_is_not_calibrated():
     assert model.evaluate(*by_topic(60, 3))["auroc_errors"] > 0.8
 
 
+def test_a_reader_of_pictures_whose_files_name_no_processor_class(tmp_path):
+    backbone, processor = made("trocr")
+    for part in (backbone, processor.image_processor, processor.tokenizer):
+        part.save_pretrained(tmp_path)
+    model = natpn.attach(tmp_path, task="answers", generation=ANSWERERS["trocr"][2])
+    inputs = inputs_of("trocr", 12)
+    assert (
+        model.fit(inputs, **QUIET).predict(inputs).value == unjudged("trocr").predict(inputs).value
+    )
+
+
+def test_an_answer_with_line_breaks_is_printed_on_one_line():
+    p = unjudged("gpt2").predict([{"prompt": texts(1, 0)[0], "answer": "yes\n\nno"}])
+    assert p.value == ["yes\n\nno"]
+    assert repr(p).splitlines()[1].startswith("yes no ")
+
+
 def test_silence_and_noise_are_unfamiliar():
     noise = np.random.default_rng(0).normal(0, 0.3, 4000).astype(np.float32)
     model = attached("whisper", init_std=0.02).fit(inputs_of("whisper", 90), **QUIET)
