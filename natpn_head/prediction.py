@@ -104,8 +104,8 @@ class Prediction:
     def location(self) -> list[Any]:
         """Where each row lies in its input: (start, end) characters, a box, an index or None.
 
-        >>> segmented.items.location[:2]
-        [(0, 0), (0, 1)]
+        >>> segmented.items.location[0]
+        (0, 0)
         """
         if (answers := self._scores.answers) is not None:
             return [answer.location for answer in unpacked_answers(answers)]

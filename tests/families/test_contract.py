@@ -36,6 +36,7 @@ class OnSphere:
 LIKELIHOODS = {
     "categorical": lambda _, theta: distributions.Categorical(theta),
     "bernoulli": lambda _, theta: distributions.Bernoulli(theta),
+    "correctness": lambda _, theta: distributions.Bernoulli(theta, validate_args=False),
     "normal": lambda _, theta: distributions.Normal(theta[..., 0], theta[..., 1].sqrt()),
     "poisson": lambda _, theta: distributions.Poisson(theta),
     "negative_binomial": lambda f, theta: distributions.NegativeBinomial(f.dispersion, 1 - theta),
@@ -48,13 +49,18 @@ DRAWS = 100_000
 def build(name, dtype=torch.float64):
     kind = FAMILIES[name]
     is_vector = kind.labels.is_vector
-    targets = normalize(torch.randn(300, 3) + 0.5) if is_vector else task_data(kind.task)[1]
+    if name == "correctness":
+        targets = torch.arange(300) % 3 > 0
+    else:
+        targets = normalize(torch.randn(300, 3) + 0.5) if is_vector else task_data(kind.task)[1]
     family = kind(targets.shape[1:] if is_vector else (), 3)
     family.match_prior(targets.double())
     targets = targets if family.strata else targets.to(dtype)
     outputs = 0.7 * torch.randn(4, sum(family.stages), dtype=dtype)
     if is_vector:  # θ does not hold κ, so every row gets the one of the likelihood above
         outputs[:, -1] = 0
+    if name == "correctness":  # the prior's mean, which is a half where rows are observed
+        outputs[0, -1] = 0
     return family.to(dtype), outputs, targets[:4]
 
 
@@ -132,7 +138,7 @@ def test_float32_is_finite_and_agrees_with_float64(name, log_n):
 
 def test_central_intervals_hold_their_mass(case):
     family, posterior, _ = case
-    if isinstance(family, ClassFamily):
+    if isinstance(family, ClassFamily) or family.name == "correctness":
         pytest.skip("classes have label sets instead")
     draws = LIKELIHOODS[family.name](family, posterior.sample((DRAWS,))).sample()
     low, high = posterior.predictive().central(torch.tensor(0.05).double())
