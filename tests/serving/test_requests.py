@@ -229,7 +229,7 @@ def test_health_and_openapi(serve, head, rows):
     )
     assert asked["properties"]["inputs"]["items"] == {"type": "array", "items": {"type": "number"}}
     record = client.ask(rows[:1], explain=True).json()[0]
-    assert set(given["items"]["properties"]) == {*record, "truncated", "items"}
+    assert set(given["items"]["properties"]) == {*record, "truncated", "items", "location"}
 
 
 def test_probes_and_scrapers_get_what_they_ask_for(serve, head):
