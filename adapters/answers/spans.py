@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from natpn_adapters.answers.kind import Answered, is_a, with_extras
-from natpn_adapters.answers.summaries import SOME, Tokens, distributions, summarised
+from natpn_adapters.answers.summaries import DEPTHS, SOME, Tokens, distributions, summarised
 from natpn_adapters.answers.windows import Passage, Read, Windowed
 from natpn_adapters.answers.wording import accepted_texts, checked_text, content_words
 from natpn_head.data.answers import Answer
@@ -76,6 +76,10 @@ class Span(Windowed):
         question = read.states[: max(first, 1)].mean(0, keepdim=True)
         layers, scores = summarised(tokens, torch.ones(1, 2, dtype=torch.bool), question)
         asked, context = ids[1 : max(first - 1, 2)], ids[first : row.own.stop]
+        # The question's words that the context lacks often show that it holds no answer.
+        lacking = ~torch.isin(asked, context)
+        lacking |= ~lacking.any()
+        layers[:, : len(DEPTHS)] += read.states[1 : 1 + len(asked)][lacking].mean(0)
         near = context[max(start - NEARBY, 0) : start + length + NEARBY]
         pairs = (asked, context), (asked, near), (context[start : start + length + 1], asked)
         repeated = [torch.isin(*pair).float().mean() for pair in pairs]
