@@ -137,6 +137,9 @@ class AnswerAdapter(Adapter):
             own_scores=join_padded([own.scores[None].to(device) for own in found]),
         )
 
+    def carries_answer(self, item: Any) -> bool:
+        return self.kind.carries_answer(item)
+
     def check_reference(self, item: Any, reference: Any) -> None:
         if self._verdict_in(item, reference) is not None:
             return
@@ -170,10 +173,9 @@ class AnswerAdapter(Adapter):
 
     def _verdict_in(self, item: Any, reference: Any) -> bool | None:
         """A reference that is itself a verdict, such as a thumb up; None for any other."""
-        given = plain(reference)
-        if self.kind.carries_answer(item):
-            return bool(given) if isinstance(given, int | float) and given in (0, 1) else None
-        return given if isinstance(given, bool) and not self.plan.get("has_judge") else None
+        given, is_for_judge = plain(reference), self.plan.get("has_judge")
+        is_verdict = isinstance(given, bool) and (self.carries_answer(item) or not is_for_judge)
+        return given if is_verdict else None
 
     def decoding(self) -> str:
         settings = dict(sorted(self.plan.get("generation", {}).items()))

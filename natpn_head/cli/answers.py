@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import unicodedata
 from contextlib import suppress
 from typing import Any
 
@@ -48,13 +49,32 @@ class Asked(Data):
         is_named = self._flags.label_column is not None
         if not is_named and not any(has_column(record, self._label) for record in records):
             return inputs, None
+        if (verdicts := self._verdicts()) is not None:
+            return inputs, verdicts
         names = self._records.class_names(self._label)
-        return inputs, [self._reference(*pair, names) for pair in zip(records, inputs, strict=True)]
+        return inputs, [self._reference(record, names) for record in records]
 
-    def _reference(self, record: Record, item: Any, names: list[str] | None) -> Any:
+    def _verdicts(self) -> list[bool] | None:
+        """The labels as thumbs up and down; None if they are references. Raises if that is unclear."""
+        records, inputs = self._rows
+        if not all(isinstance(item, dict) and "answer" in item for item in inputs):
+            return None
+        cells = [cell_of(record, self._label, "--label-column") for record in records]
+        words = list(map(_word, cells))
+        odd = [row for row, word in enumerate(words) if word not in VERDICTS]
+        if 2 * len(odd) >= len(words):
+            return None
+        fix = 'Label each answer "right" or "wrong", or spell references as lists: ["yes"].'
+        if odd:
+            raise ValueError(f"{records[odd[0]].place} has the label {words[odd[0]]!r:.60}. {fix}")
+        used = set(words)
+        alike = sum(_word(item["answer"]) in used for item in inputs)
+        if 2 * alike > len(words) and not all(isinstance(cell, bool) for cell in cells):
+            raise ValueError(f"Answers and labels are both words such as {words[0]!r}. {fix}")
+        return [VERDICTS[word] for word in words]
+
+    def _reference(self, record: Record, names: list[str] | None) -> Any:
         cell, kind = cell_of(record, self._label, "--label-column"), self.answers
-        if isinstance(item, dict) and "answer" in item and folded(str(cell)) in VERDICTS:
-            return VERDICTS[folded(str(cell))]
         if is_blank(cell):
             if kind == "generated text":
                 raise ValueError(f"{record.place} has no reference. Give one, or remove that row.")
@@ -90,10 +110,15 @@ class AskedSheet(Sheet, Asked):
         """Whether each answer of an audit that was given a label is right, by its row's id."""
         found = {}
         for record in self.marked(None) if self.is_audit else []:
-            if (word := folded(str(cell_of(record, self._label)))) not in VERDICTS:
+            if (word := _word(cell_of(record, self._label))) not in VERDICTS:
                 raise ValueError(f'{record.place} has the label {word!r}. Type "right" or "wrong".')
             found[key_of(record, "id", "that row")] = VERDICTS[word]
         return found
+
+
+def _word(cell: Any) -> str:
+    """A cell as it is looked up among the verdicts."""
+    return folded(unicodedata.normalize("NFKC", str(cell))).rstrip(".!")
 
 
 def _listed(cell: Any) -> Any:

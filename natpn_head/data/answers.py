@@ -25,6 +25,9 @@ class Answer(NamedTuple):
 class Judge(Protocol):
     """An adapter whose backbone answers, and that can tell whether it did so rightly."""
 
+    def carries_answer(self, item: Any) -> bool:
+        """Whether an input comes with an answer that was made elsewhere."""
+
     def check_reference(self, item: Any, reference: Any) -> None:
         """Raises if no answer to this input could be compared with this reference."""
 

@@ -37,6 +37,11 @@ class AnsweredInputs(WholeInputs):
         source.make_indexable()
         # A user's judge gets them as they were given, and not as plain lists.
         source.labels = list(given) if isinstance(given, list | tuple) else rows
+        # Beside given answers, 1 and 0 are thumbs up and down, unless there are other numbers too.
+        numbers = {row: x for row, x in enumerate(rows) if isinstance(x, int | float)}
+        for row in numbers if set(numbers.values()) <= {0, 1} else ():
+            if source.judge.carries_answer(source[row][0]):
+                source.labels[row] = bool(numbers[row])
         for index, (item, reference) in enumerate(source):
             try:
                 source.judge.check_reference(item, reference)

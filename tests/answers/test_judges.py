@@ -189,6 +189,12 @@ def test_a_log_of_thumbs_is_enough():
     assert model.evaluate(log(40, 1), [True, False] * 20)["auroc_errors"] > 0.9
 
 
+def test_among_other_numbers_one_and_zero_are_references():
+    rows = [{"prompt": x, "answer": y} for x, y in zip(texts(4, 0), "0079", strict=True)]
+    assert unjudged("llama").evaluate(rows, [0, 0, 7, 9])["accuracy"] == 1
+    assert unjudged("llama").evaluate(rows, np.array([1, 0, 0, 0]))["accuracy"] == 0.25
+
+
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [

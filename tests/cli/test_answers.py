@@ -72,11 +72,29 @@ def test_each_kind_from_a_file_to_a_report(name, suffix, tmp_path, capsys):
 
 
 def test_a_log_of_thumbs(tmp_path, capsys):
-    log = {"prompt": texts(60, 0), "answer": ["moon", "bank"] * 30, "label": ["Up", "down"] * 30}
+    log = {"prompt": texts(60, 0), "answer": ["moon", "bank"] * 30, "label": ["Up.", "ｄown"] * 30}
     pd.DataFrame(log).to_csv(table := tmp_path / "log.csv", sep=";", index=False)
     assert fit("llama", table, tmp_path) == 0
     assert run("report", tmp_path / "head", table, "--out", tmp_path / "report.html") == 0
     assert "right on 50.0% of 60 answers" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("answers", "labels", "said"),
+    [
+        (["1", "7", "12"], ["1", "7", "12"], "right on 100.0%"),
+        (["7", "7", "12"], ["1", "7", "12"], "right on 66.7%"),
+        (["yes", "no", "no"], ['["yes"]', '["no"]', '["yes"]'], "right on 66.7%"),
+        (["moon", "bank", "tea"], ["up", "dwon", "down"], "line 3 has the label 'dwon'"),
+        (["Yes.", "No.", "No."], ["yes", "no", "no"], "both words such as 'yes'"),
+    ],
+)
+def test_references_are_not_taken_for_thumbs(answers, labels, said, tmp_path, capsys):
+    log = {"prompt": texts(30, 0), "answer": answers * 10, "label": labels * 10}
+    pd.DataFrame(log).to_csv(table := tmp_path / "log.csv", index=False)
+    if fit("llama", table, tmp_path) == 0:
+        run("report", tmp_path / "head", table, "--out", tmp_path / "report.html")
+    assert said in "".join(capsys.readouterr())
 
 
 def test_settings_that_are_not_json_are_named(tmp_path, capsys):
