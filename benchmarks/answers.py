@@ -5,7 +5,6 @@ python benchmarks/answers.py DATA [--only PART ...] [--write]
 The answers come from the cache of answer_tasks.py. `choices` reads training rows alone.
 """
 
-import os
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from unittest import mock
@@ -26,7 +25,7 @@ from natpn_head.fitting.splitting.folds import Folds
 from natpn_head.network import verifier
 
 MANY, FEW, DRAWS, SPLITS = 1000, 200, 3, 100
-NAMES = os.environ.get("NATPN_TASKS", "").split() or [*TASKS, *KEPT]
+NAMES = [*TASKS, *KEPT]
 WRITERS = ["flan-t5-small:reddit", "flan-t5-base:cities", "smollm2:webquestions"]
 
 
@@ -229,6 +228,7 @@ def choices(data: Path) -> str:
         if name in WRITERS:
             scores = with_attention(data, name, judged)
             found["With attention to the previous token"] = cross_validated(judged, groups, scores)
+        print(name, {what: round(x, 1) for what, x in found.items()}, flush=True)
     table = pd.DataFrame(columns).map(lambda x: "" if x != x else f"{x:.1f}")
     return markdown(["AUROC on training rows", *table.columns], table.itertuples())
 
