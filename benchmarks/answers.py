@@ -201,7 +201,8 @@ def cross_validated(judged: Judged, groups: np.ndarray, scores: np.ndarray) -> f
 
 def with_attention(data: Path, name: str, judged: Judged) -> np.ndarray:
     """The scores, and per layer the mean attention to the previous token of its most attentive head."""
-    each = (peers.attention(data, name)[row][1].float() for row in judged.rows)
+    by_row = peers.attention(data, name)
+    each = (by_row[row][1].float() for row in judged.rows)
     most = [x.diagonal(dim1=2, dim2=3).mean(-1).amax(1).numpy() for x in each]
     return np.hstack([judged.scores, most])
 
