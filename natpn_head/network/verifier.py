@@ -25,7 +25,8 @@ MOST_NAMED_CLASSES = 20
 class Verifier(Part):
     """Gives two log odds: of a kernel regression, and of a linear one on the scores alone.
 
-    Both add to the model's own log odds. `amplitude` weighs the views' kernels against the scores'.
+    Both add to the model's own log odds, times `own_weights`. `amplitude` weighs the views' kernels
+    against the scores'.
     """
 
     name = "verifier"
@@ -34,6 +35,7 @@ class Verifier(Part):
     known_scores: Tensor  # (M, S): the centres' standardised scores, and their whitened views
     known_views: Tensor  # (M, V · W)
     coefficients: Tensor  # (1 + S + M, 2)
+    own_weights: Tensor  # (2,)
 
     def __init__(
         self,
@@ -43,16 +45,18 @@ class Verifier(Part):
         known_scores: Tensor,
         known_views: Tensor,
         coefficients: Tensor,
+        own_weights: Tensor,
         amplitude: float,
     ) -> None:
         super().__init__()
         self.whitener, self.amplitude = whitener, amplitude
-        self.keep(centre=centre, scale=scale, coefficients=coefficients)
+        self.keep(centre=centre, scale=scale, coefficients=coefficients, own_weights=own_weights)
         self.keep(known_scores=known_scores, known_views=known_views)
 
     def forward(self, views: Tensor, scores: Tensor) -> Tensor:
         """(V, N, W) views and (N, S) scores to (N, 2) log odds."""
-        return start_of(scores)[:, None] + self.features(views, scores) @ self.coefficients
+        start = start_of(scores)[:, None] * self.own_weights
+        return start + self.features(views, scores) @ self.coefficients
 
     def features(self, views: Tensor, scores: Tensor) -> Tensor:
         """(N, 1 + S + M): a constant, the standardised scores, and the kernel to each centre."""

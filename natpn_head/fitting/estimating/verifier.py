@@ -14,6 +14,8 @@ from natpn_head.network.verifier import Verifier, start_of
 # Prior variances in log odds: of the intercept, of each score's slope, and of the views' kernel,
 # among which held-out rows choose. `benchmarks/answers.py --only choices` varies them.
 INTERCEPT, SLOPE, AMPLITUDES = 10.0, 1 / 3, (8.0, 2.0, 32.0)
+# How far held-out rows may move the log odds, as prior deviations of a shift and of a factor.
+SHIFT, FACTOR = 0.3, 0.3
 MOST_ROWS, ROWS_AT_ONCE, ITERATIONS = 8000, 2048, 60
 
 
@@ -52,16 +54,27 @@ def fit_verifier(
         found = basis @ _logistic(x @ basis, start, targets, masks)
         log_odds = start + own.pick((x @ found).T)
         losses = functional.binary_cross_entropy_with_logits(log_odds, targets, reduction="none")
-        tried.append((float(losses[own.held].sum()), amplitude, found))
-    _, amplitude, found = min(tried, key=lambda each: each[0])
+        tried.append((float(losses[own.held].sum()), amplitude, found, log_odds))
+    _, amplitude, found, log_odds = min(tried, key=lambda each: each[0])
+    shift, factor = _platt_scaling(log_odds, targets, own.held)
+    found, weights = factor * found, torch.tensor([factor, 1.0])
+    found[0] += shift
     linear = deviations @ _logistic(low[:, :size] @ deviations, start, targets, masks)
     both = torch.stack([found, functional.pad(linear, (0, 0, 0, len(found) - size))], -1)
-    verifier = blank.replace(amplitude=amplitude, coefficients=both[:, -1].contiguous())
+    final = both[:, -1].contiguous()
+    verifier = blank.replace(amplitude=amplitude, coefficients=final, own_weights=weights)
     each = [
         torch.einsum("nd,dfo->fno", features(verifier, part), both)
         for part in torch.arange(len(scores)).split(ROWS_AT_ONCE)
     ]
-    return verifier, start_of(scores)[:, None] + folds.pick(torch.cat(each, 1))
+    return verifier, start_of(scores)[:, None] * weights + folds.pick(torch.cat(each, 1))
+
+
+def _platt_scaling(log_odds: Tensor, targets: Tensor, held: Tensor) -> tuple[float, float]:
+    """The shift and factor that best calibrate the `held` rows, since a posterior's mode is too sure."""
+    x = torch.stack([torch.full_like(log_odds, SHIFT), FACTOR * log_odds], 1)
+    shift, factor = _logistic(x, log_odds, targets, held[None])[:, 0].tolist()
+    return SHIFT * shift, max(1 + FACTOR * factor, 0.1)
 
 
 def _unfitted(
@@ -73,7 +86,7 @@ def _unfitted(
     sizes = whitener(views).square().sum(-1, keepdim=True).mean(1, keepdim=True)
     whitener = whitener.replace(factors=sizes.clamp(min=1e-6).rsqrt())
     scale = own.std(0, correction=0).clamp(min=1e-2)
-    blank = Verifier(whitener, own.mean(0), scale, nothing, nothing, nothing, 0.0)
+    blank = Verifier(whitener, own.mean(0), scale, nothing, nothing, nothing, nothing, 0.0)
     return blank.replace(known_scores=blank.standardised(own), known_views=blank.joined(views))
 
 
