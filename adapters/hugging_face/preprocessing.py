@@ -206,7 +206,7 @@ class Preprocessor:
         if modality == "image":
             if (picture := kinds.picture_of(item)) is not None:
                 processor, whole = self._processor("image"), self._adapter.reads_whole(per_position)
-                if self._adapter.task == "anomaly":
+                if self._adapter.reads_patches:
                     processor = without_centre_crop(processor)
                 return media.encode_picture(processor, picture, whole)
             pixels = kinds.as_tensor(item)
