@@ -18,9 +18,13 @@ def column_of(item: Any, names: Iterable[str]) -> Any:
     """A data set's row stands for its column of one of these names, or for its only column."""
     if not isinstance(item, Mapping) or is_encoded_image(item):
         return item
-    folded = {str(name).lower(): value for name, value in item.items()}
-    found = [folded[name] for name in names if name in folded]
-    return found[0] if found else item
+    return field_of(item, names, item)
+
+
+def field_of(row: Mapping[Any, Any], names: Iterable[str], default: Any = None) -> Any:
+    """The first of these fields that a row has, in any letter case; else the default."""
+    folded = {str(name).lower(): value for name, value in row.items()}
+    return next((folded[name] for name in names if name in folded), default)
 
 
 def as_tensor(value: Any) -> Tensor:

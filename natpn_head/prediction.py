@@ -88,7 +88,7 @@ class Prediction:
         """
         own = self._calibration
         if self._scores.part_mask is not None and self._scores.part_mask.any():
-            own = own.with_confidence_floor(own.part_floor)
+            own = own.of_parts()
         return Prediction(items_of(self._scores), self._labels, self._family, own)
 
     @property

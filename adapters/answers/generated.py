@@ -13,6 +13,7 @@ from natpn_adapters.answers.kind import Answered, Kind
 from natpn_adapters.answers.summaries import summarised
 from natpn_adapters.answers.wording import accepted_texts, checked_text, content_words
 from natpn_adapters.hugging_face.texts import NO_LIMIT, positions_of, tokenizing
+from natpn_adapters.items import field_of
 from natpn_head.adapter import Encoded
 from natpn_head.data.answers import Answer, packed_answers, unpacked_answers
 
@@ -169,8 +170,7 @@ def _answered(text: str, own: Decoded) -> Answered:
 
 def _field(item: Mapping[str, Any], *names: str) -> Any:
     """The first of these fields that a row has, in any letter case. A frame's gap is None."""
-    folded = {str(name).lower(): value for name, value in item.items()}
-    found = next((folded[name] for name in names if name in folded), None)
+    found = field_of(item, names)
     return None if isinstance(found, float) and math.isnan(found) else found
 
 

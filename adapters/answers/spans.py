@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -12,6 +12,7 @@ from natpn_adapters.answers.kind import Answered, is_a, with_extras
 from natpn_adapters.answers.summaries import DEPTHS, SOME, Tokens, distributions, summarised
 from natpn_adapters.answers.windows import Passage, Read, Windowed
 from natpn_adapters.answers.wording import accepted_texts, checked_text, content_words
+from natpn_adapters.items import column_of
 from natpn_head.data.answers import Answer
 
 # How many tokens on each side of a span are searched for the question's.
@@ -91,7 +92,7 @@ class Span(Windowed):
 
 
 def _question_and_context(item: Any) -> list[str]:
-    named = {str(k).lower(): x for k, x in item.items()} if isinstance(item, Mapping) else {}
-    if not {"question", "context"} <= named.keys():
+    named = {name: column_of(item, [name]) for name in ("question", "context")}
+    if any(value is item for value in named.values()):  # it lacks that column
         raise ValueError(f'This input is {item!r:.60}. Give {{"question": ..., "context": ...}}.')
-    return [checked_text(named[name], name) for name in ("question", "context")]
+    return [checked_text(value, name) for name, value in named.items()]

@@ -159,6 +159,10 @@ class Calibration(Part):
         """A copy that calls rows "ambiguous" if their confidence is at most `floor`."""
         return self.replace(floors=torch.cat([self.floors[:2], self.floors.new_tensor([floor])]))
 
+    def of_parts(self) -> Self:
+        """A copy that decides on an answer's entities, words or boxes, by their own floor."""
+        return self.with_confidence_floor(self.part_floor)
+
     def has_confidence_floor(self) -> bool:
         return bool(self.floors.tolist()[2] > NO_CONFIDENCE_FLOOR)
 

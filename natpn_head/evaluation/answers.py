@@ -28,8 +28,8 @@ def assess_answers(
     found, details = _measured(familiar, findings)
     found["false_alarms"] = float(np.isin(p.decision, ("unfamiliar", "shifted")).mean())
     if len(parts := familiar.scores.parts().with_labels()[0]):
-        floor = calibration.with_confidence_floor(calibration.part_floor)
-        own, details.parts = _measured(replace(familiar, scores=parts, calibration=floor), findings)
+        of_parts = replace(familiar, scores=parts, calibration=calibration.of_parts())
+        own, details.parts = _measured(of_parts, findings)
         found |= {f"item_{name}": value for name, value in own.items()}
     add_detection(found, details, unfamiliar, comparison)
     unsure = details.trust.argsort()
@@ -52,7 +52,10 @@ def _measured(traffic: Traffic, findings: Findings) -> tuple[dict[str, float], D
     right, confidence, own = (
         x.numpy() for x in (rows.targets, p.confidence, rows.own_log_odds[:, 0])
     )
-    floor, is_accepted = float(traffic.calibration.floors[0]), np.isin(p.decision, "accept")
+    floor, is_accepted = (
+        float(traffic.calibration.floors[0]),
+        traffic.has_decision("accept").numpy(),
+    )
     details = Details(1.0 * ~right, confidence, rows.log_evidence.numpy(), floor, findings)
     details.confidence, details.own_trust = confidence, own
     found = {"rows": len(rows), "accuracy": float(right.mean())}

@@ -1,6 +1,7 @@
 """Whether a model's own answer is right: a Bernoulli with a Beta posterior."""
 
 import math
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -15,8 +16,8 @@ from natpn_head.labels import Verdicts
 NOT_FOR_ANSWERS = ("interval", "credible_interval", "label_sets", "rename_labels", "remove_labels")
 
 
-def not_for_answers(wanted: str) -> ValueError:
-    return ValueError(
+def not_for_answers(wanted: str) -> NoReturn:
+    raise ValueError(
         f'task="answers" only judges the answers that a model gives, so {wanted} does not apply.'
     )
 
@@ -46,11 +47,11 @@ class CorrectnessFamily(Family):
 
     def require_target(self, wanted: str) -> None:
         if wanted in NOT_FOR_ANSWERS:
-            raise not_for_answers(wanted)
+            not_for_answers(wanted)
 
     @classmethod
     def require_own_head(cls, wanted: str) -> None:
-        raise not_for_answers(wanted)
+        not_for_answers(wanted)
 
     def stage_loss(self, outputs: Tensor, targets: Tensor, earlier: Tensor) -> Tensor:
         return functional.softplus(torch.where(targets.bool(), -outputs[..., 0], outputs[..., 0]))

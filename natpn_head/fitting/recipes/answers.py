@@ -5,29 +5,21 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from natpn_head.basics.settings import Settings
 from natpn_head.families import Family
 from natpn_head.families.correctness import not_for_answers
 from natpn_head.fitting.estimating.cross_fitting import cross_fit
 from natpn_head.fitting.estimating.verifier import fit_verifier
 from natpn_head.fitting.gathering.sample import Sample
 from natpn_head.fitting.recipes.base import Candidate
-from natpn_head.fitting.recipes.closed_form import ClosedForm
+from natpn_head.fitting.recipes.evidence_only import EvidenceOnly
 from natpn_head.fitting.splitting.folds import Folds
 from natpn_head.network.answers import AnswerNetwork, log_odds_of
 from natpn_head.network.verifier import Verifier
 
 
 @dataclass(frozen=True)
-class JudgedAnswers(ClosedForm):
-    has_decoder = False
-
-    @classmethod
-    def check(cls, settings: Settings, trains_backbone: bool) -> None:
-        if trains_backbone:
-            raise not_for_answers("train_backbone")
-        if settings.recipe != "default" or settings.budget != "calibrated":
-            raise not_for_answers("the paper's recipe or budget")
+class JudgedAnswers(EvidenceOnly):
+    refuse = staticmethod(not_for_answers)
 
     def candidates(self, families: list[Family], folds: Folds) -> list[Candidate]:
         # Means of unit vectors are an embedding, however narrow or uneven they are.

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from natpn_head.basics.settings import Settings
 from natpn_head.data.rows import Patches
 from natpn_head.density.latent_map import directions
 from natpn_head.density.moments import tame_deviation
@@ -18,7 +17,7 @@ from natpn_head.fitting.estimating.cross_fitting import cross_fit
 from natpn_head.fitting.gathering.patch_pool import Memories, condensed, ranks_from_farthest
 from natpn_head.fitting.gathering.sample import Sample
 from natpn_head.fitting.recipes.base import Candidate
-from natpn_head.fitting.recipes.closed_form import ClosedForm
+from natpn_head.fitting.recipes.evidence_only import EvidenceOnly
 from natpn_head.fitting.splitting.folds import Folds
 from natpn_head.network import PosteriorNetwork
 from natpn_head.network.anomaly import AnomalyNetwork
@@ -38,17 +37,10 @@ VARIETIES, ONSETS = (0.1, 0.2), (1.5, -0.5)
 
 
 @dataclass(frozen=True)
-class GoodExamples(ClosedForm):
+class GoodExamples(EvidenceOnly):
     """Fits evidence alone, on rows that all belong to one kind."""
 
-    has_decoder = False
-
-    @classmethod
-    def check(cls, settings: Settings, trains_backbone: bool) -> None:
-        if trains_backbone:
-            no_target("train_backbone")
-        if settings.recipe != "default" or settings.budget != "calibrated":
-            no_target("the paper's recipe or budget")
+    refuse = staticmethod(no_target)
 
     def candidates(self, families: list[Family], folds: Folds) -> list[Candidate]:
         crossed = cross_fit(self._placed, folds, self.context, FIXED_SHARES, LATENT_SHARE)
