@@ -76,15 +76,15 @@ def run_task(data: Path, task: Task, seed: int, with_paper: bool) -> list[dict]:
     split, key = load_split(data, task, seed), f"{task}, split {seed}"
     rows = run_ours(OURS, split)
     print(key, *(f"{row['auroc']:.3f}" for row in rows), flush=True)
-    rows += cached("peers", key, lambda: measure_peers(task, split))
+    rows += cached("peers", key, lambda: measure_peers(data, task, split))
     if with_paper:
         paper = natpn.HeadConfig.paper(epochs=40)
         rows += cached("paper", key, lambda: run_ours(PAPER, split, paper))
     return [row | {"group": task.group, "task": str(task), "seed": seed} for row in rows]
 
 
-def measure_peers(task: Task, split: Split) -> list[dict]:
-    classifier = own_classifier(task.backbone) if task.group == KEPT else None
+def measure_peers(data: Path, task: Task, split: Split) -> list[dict]:
+    classifier = own_classifier(data, task.backbone) if task.keeps_classifier else None
     return measure(split, run_peers(split, classifier))
 
 

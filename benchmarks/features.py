@@ -14,6 +14,7 @@ import pandas as pd
 import timm
 import torch
 import transformers
+from classifiers import MINILM, TUNED
 from corpora import inputs_of, known_classes, read_corpus
 
 import natpn_head as natpn
@@ -21,13 +22,14 @@ from natpn_head.data.rows import Reading
 from natpn_head.encoding.batches import similar_rows
 
 CACHE = Path(os.environ.get("NATPN_BENCHMARK_CACHE", "~/.cache/natpn-benchmarks")).expanduser()
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 TEXT_MODELS = {
     "minilm": MINILM,
     "minilm-whole": MINILM,  # without a cap on the rows
     "distilbert": "distilbert/distilbert-base-uncased",
     "e5-small": "intfloat/e5-small-v2",
+    "roberta": "FacebookAI/roberta-base",
+    "bert": "google-bert/bert-base-uncased",
     "mpnet": "sentence-transformers/all-mpnet-base-v2",
 }
 # With the size of their pictures, which is small so that two cores can run the benchmark.
@@ -50,7 +52,25 @@ MOST_PER_CLASS = {
     ("sst2-distilbert", "sst2"): (750, 400),
     ("sst2-distilbert", "ag_news"): (50, 100),
     ("sst2-distilbert", "clinc150"): (3, 0),
+    ("sst2-distilbert", "banking77"): (0, 6),
+    ("sst2-distilbert", "stackoverflow"): (0, 20),
     ("mpnet", "stackoverflow"): (100, 50),
+    ("minilm", "stackoverflow"): (100, 0),
+    ("roberta", "stackoverflow"): (80, 40),
+    ("roberta", "clinc150"): (16, 0),
+    ("roberta", "ag_news"): (150, 100),
+    ("bert", "banking77"): (25, 15),
+    ("vit", "cifar10"): (70, 50),
+    ("vit", "svhn"): (0, 30),
+    ("banking-minilm", "banking77"): (50, 26),
+    ("banking-minilm", "clinc150"): (3, 0),
+    ("news-minilm", "ag_news"): (400, 250),
+    ("news-minilm", "clinc150"): (3, 0),
+    ("clinc-distilbert", "clinc150"): (30, 20),
+    ("clinc-distilbert", "ag_news"): (50, 0),
+    ("eurosat-resnet18", "cifar10"): (20, 0),
+    ("cifar-resnet18", "eurosat"): (20, 0),
+    ("stackoverflow-e5", "stackoverflow"): (100, 50),
     ("mpnet", "banking77_oos"): (40, 20),
     ("resnet50", "cifar10"): (200, 100),
     ("resnet50", "eurosat"): (150, 80),
@@ -66,6 +86,8 @@ BATCH, WINDOW = 32, 2048
 def rows_of(data: Path, backbone: str, corpus: str) -> pd.DataFrame:
     """The rows of a corpus that a backbone reads."""
     table = read_corpus(data, corpus)
+    if backbone in TUNED and TUNED[backbone].corpus == corpus:
+        table = table[(table["split"] != "train") | (table.index % 2 == 1)].reset_index(drop=True)
     if (backbone, corpus) not in MOST_PER_CLASS:
         return table
     train, test = MOST_PER_CLASS[backbone, corpus]
@@ -96,14 +118,30 @@ def features(data: Path, backbone: str, corpus: str) -> np.ndarray:
     return readings(data, backbone, corpus).latent.numpy()
 
 
-def own_classifier(backbone: str) -> torch.nn.Linear:
+@cache
+def own_classifier(data: Path, backbone: str) -> torch.nn.Linear:
     """The final layer of a backbone that classifies; its input is that backbone's latent."""
-    if backbone == "sst2-distilbert":
-        return transformers.AutoModelForSequenceClassification.from_pretrained(SST2).classifier
-    return timm.create_model(TIMM_MODELS[backbone][0], pretrained=True).get_classifier()
+    if backbone in TUNED:
+        model = _tuned(data, backbone)[0]
+    elif backbone in TIMM_MODELS:
+        model = timm.create_model(TIMM_MODELS[backbone][0], pretrained=True)
+    elif backbone in PICTURE_MODELS:
+        name = PICTURE_MODELS[backbone][0]
+        model = transformers.AutoModelForImageClassification.from_pretrained(name)
+    else:
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(SST2)
+    return (getattr(model, "classifier", None) or model.get_classifier()).requires_grad_(False)
+
+
+def _tuned(data: Path, backbone: str) -> tuple[torch.nn.Module, Any]:
+    CACHE.mkdir(parents=True, exist_ok=True)
+    return TUNED[backbone].load(data, CACHE / f"{backbone}.safetensors")
 
 
 def attached(data: Path, backbone: str) -> natpn.NatPNModel:
+    if backbone in TUNED:
+        model, processor = _tuned(data, backbone)
+        return natpn.attach(model, keep_classifier=True, processor=processor)
     if backbone in TIMM_MODELS:
         name, size = TIMM_MODELS[backbone]
         model = timm.create_model(name, pretrained=True)

@@ -5,14 +5,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from classifiers import TUNED
 from corpora import known_classes
-from features import readings, rows_of
+from features import own_classifier, readings, rows_of
 
 from natpn_head.data.rows import Reading
 
 MAX_TEST_ROWS, MAX_UNFAMILIAR_ROWS, CLASS_SPLITS = 2000, 1000, 3
 MAIN, FEW, KEPT = "28 pairs", "2 to 6 classes", "kept classifier"
 OTHER, ASIDE = "9 others", "set aside"
+NEW_FEW, NEW_KEPT = "2 to 5 classes, new", "kept classifier, new"
 HIDDEN = "its other classes"
 
 
@@ -28,11 +30,17 @@ class Task:
     @property
     def splits(self) -> int:
         is_tied_to_its_classes = self.backbone == "minilm-tuned" and self.known == 50
+        is_tied_to_its_classes |= self.backbone in TUNED
         return CLASS_SPLITS if self.known and not is_tied_to_its_classes else 1
+
+    @property
+    def keeps_classifier(self) -> bool:
+        return self.group in (KEPT, NEW_KEPT)
 
     def __str__(self) -> str:
         known = f", {self.known} known" if self.known else ""
-        return f"{self.backbone}, {self.corpus}{known}" + (
+        kept = ", kept" if self.group == NEW_KEPT else ""
+        return f"{self.backbone}{kept}, {self.corpus}{known}" + (
             f", {self.per_class} each" if self.per_class else ""
         )
 
@@ -78,6 +86,27 @@ def all_tasks() -> list[Task]:
         Task(OTHER, "whisper", "fsdd", 6),
         Task(OTHER, "raw", "sensorless_drive", 9),
         *set_aside(),
+        *new_with_few_classes(),
+        *new_kept_classifiers(),
+    ]
+
+
+def new_with_few_classes() -> list[Task]:
+    few = [("resnet50", "caltech20", 5), ("resnet18", "caltech20", 2), ("dinov2", "caltech20", 3)]
+    few += [("roberta", "stackoverflow", 4), ("roberta", "ag_news", 2), ("bert", "banking77", 4)]
+    few += [("vit", "cifar10", 3), ("mpnet", "stackoverflow", 2), ("whisper", "fsdd", 3)]
+    return [Task(NEW_FEW, *task) for task in few]
+
+
+def new_kept_classifiers() -> list[Task]:
+    """An ImageNet model's known classes are those of the user's own traffic."""
+    traffic = [("resnet18", "cifar10", 6), ("resnet50", "caltech20", 10), ("vit", "caltech20", 10)]
+    traffic += [(name, tuned.corpus, tuned.known) for name, tuned in TUNED.items()]
+    return [
+        Task(NEW_KEPT, "sst2-distilbert", "sst2", against=("banking77", "stackoverflow")),
+        Task(NEW_KEPT, "resnet50", "imagenet_sample", against=("eurosat",)),
+        Task(NEW_KEPT, "vit", "imagenet_sample", against=("svhn",)),
+        *(Task(NEW_KEPT, *task) for task in traffic),
     ]
 
 
@@ -97,12 +126,12 @@ def set_aside() -> list[Task]:
 def load_split(data: Path, task: Task, seed: int) -> Split:
     random = np.random.default_rng(seed)
     table = rows_of(data, task.backbone, task.corpus)
-    x = read(data, task.backbone, task.corpus, task.group == KEPT)
+    x = read(data, task.backbone, task.corpus, task.keeps_classifier)
     split, labels = table["split"].to_numpy(), table["label"].to_numpy()
     if task.corpus == "imagenet_sample":
         split = np.where(np.arange(len(x)) % 2, "train", "test")
     known = _known(data, task, np.unique(labels[split == "train"]), seed, random)
-    is_known = np.isin(labels, known) | (task.group == KEPT)
+    is_known = np.isin(labels, known) | (task.keeps_classifier and not task.known)
     train = np.flatnonzero(is_known & (split == "train"))
     if task.per_class:
         train = np.concatenate(
@@ -118,7 +147,7 @@ def load_split(data: Path, task: Task, seed: int) -> Split:
     def unfamiliar(name: str) -> Reading:
         source, rows = x, ~is_known & (split == "test") if name == HIDDEN else split == name
         if not rows.any():
-            source = read(data, task.backbone, name, task.group == KEPT)
+            source = read(data, task.backbone, name, task.keeps_classifier)
             rows = rows_of(data, task.backbone, name)["split"] == "test"
         return source.take(random.permutation(np.flatnonzero(rows))[:MAX_UNFAMILIAR_ROWS])
 
@@ -128,7 +157,8 @@ def load_split(data: Path, task: Task, seed: int) -> Split:
 
 def read(data: Path, backbone: str, corpus: str, keep_classifier: bool) -> Reading:
     reading = readings(data, backbone, corpus)
-    return reading if keep_classifier else replace(reading, logits=None)
+    logits = own_classifier(data, backbone)(reading.latent) if keep_classifier else None
+    return replace(reading, logits=logits)
 
 
 def _known(
@@ -137,6 +167,8 @@ def _known(
     """The first split is the published one, where there is one."""
     if not task.known:
         return classes
+    if task.backbone in TUNED:
+        return TUNED[task.backbone].classes(data)
     published = f"{task.corpus}-{task.known}"
     if seed == 0 and published in ("banking77-50", "banking77-8", "cifar10-6", "eurosat-7"):
         return np.array(known_classes(data, published), dtype=object)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from classifiers import TUNED
 from features import rows_of
 from tasks import HIDDEN, Split, read
 
@@ -29,7 +30,29 @@ PICTURE_SIZES = {
     "cifar10": [(8, 150), (7, 20), (6, 100), (3, 120), (2, 50)],
     "eurosat": [(7, 110), (7, 15), (4, 100), (2, 50)],
 }
+# (backbone, corpus, rows of each class), each with two to five classes.
+FEW = [
+    *((backbone, "caltech20", 24) for backbone in ("resnet18", "resnet50", "dinov2")),
+    *((backbone, "stackoverflow", 50) for backbone in ("minilm", "roberta")),
+    *((backbone, "cifar10", 100) for backbone in ("resnet18", "resnet50", "dinov2")),
+    ("roberta", "clinc150", 10),
+    ("distilbert", "banking77", 30),
+]
+# The last two of `TUNED` are left for the tests alone.
+KEPT_ON = [(name, tuned.corpus, tuned.known, 120) for name, tuned in list(TUNED.items())[:-2]]
+KEPT_ON += [(name, corpus, known, 12) for name, corpus, known, _ in KEPT_ON]
+KEPT_ON += [
+    (backbone, *traffic)
+    for backbone in ("resnet18", "resnet50")
+    for traffic in (("caltech20", 10, 24), ("caltech20", 4, 24), ("cifar10", 4, 100))
+]
+KEPT_ON += [("resnet50", "eurosat", 5, 100), ("resnet50", "cifar10", 7, 40)]
+KEPT_ON += [("resnet18", "cifar10", 2, 200), ("resnet50", "caltech20", 16, 6)]
 FAR = {
+    "stackoverflow": ("ag_news", "clinc150"),
+    "caltech20": ("eurosat",),
+    "emobank": ("banking77", "hacker_news", "clinc150", "sst2"),
+    "hacker_news": ("emobank", "ag_news", "stackoverflow"),
     "banking77": ("clinc150",),
     "clinc150": ("ag_news",),
     "ag_news": ("clinc150",),
@@ -50,12 +73,12 @@ class TrainingTask:
     seed: int = 0
     # Makes a narrow table of that many principal components.
     columns: int | None = None
+    reads_layers: bool = True
 
     def __str__(self) -> str:
         sizes = f"{self.known or 'all'} x {self.per_class}"
-        return (
-            f"{self.backbone}, {self.corpus}, {sizes}, {self.kind}, {self.seed}{self.columns or ''}"
-        )
+        form = f"{self.columns or ''}{'' if self.reads_layers else ', last layer'}"
+        return f"{self.backbone}, {self.corpus}, {sizes}, {self.kind}, {self.seed}{form}"
 
 
 def training_tasks() -> list[TrainingTask]:
@@ -74,6 +97,17 @@ def training_tasks() -> list[TrainingTask]:
     for backbone in ("minilm", "distilbert"):
         tasks += [TrainingTask(backbone, "banking77", 30, 30, MERGED)]
         tasks += [TrainingTask(backbone, "clinc150", 45, 20, MERGED)]
+    for backbone, corpus, rows in FEW:
+        tasks += [TrainingTask(backbone, corpus, k, rows, seed=2 + k) for k in (2, 3, 4, 5)]
+        tasks += [TrainingTask(backbone, corpus, 10 - 3 * (corpus == "cifar10"), rows, seed=2)]
+    tasks += [TrainingTask("roberta", "ag_news", known, 100) for known in (2, 3)]
+    tasks += [TrainingTask(*task, KEPT) for task in KEPT_ON]
+    tasks += [
+        TrainingTask("minilm", corpus, None, rows, NO_CLASSES, reads_layers=reads_layers)
+        for corpus in ("emobank", "hacker_news")
+        for rows in (300, 3000)
+        for reads_layers in (True, False)
+    ]
     tables = [(9, 100), (9, 30), (6, 100), (3, 100)]
     return [
         *tasks,
@@ -86,6 +120,7 @@ def training_tasks() -> list[TrainingTask]:
         TrainingTask("sst2-distilbert", "sst2", None, 500, KEPT),
         TrainingTask("sst2-distilbert", "sst2", None, 60, KEPT),
         TrainingTask("resnet18", "imagenet_sample", None, 80, KEPT),
+        TrainingTask("resnet50", "imagenet_sample", None, 80, KEPT),
         TrainingTask("resnet18", "cifar10", 6, 150, KEPT),
         TrainingTask("resnet18", "eurosat", 6, 50, KEPT),
         *(TrainingTask("raw", "sensorless_drive", *s, seed=i) for s in tables for i in range(3)),
@@ -118,6 +153,8 @@ def load_training_split(data: Path, task: TrainingTask) -> Split:
         centred = x.latent - x.latent[rows].mean(0)
         x = Reading(latent=centred @ torch.linalg.svd(centred[rows], False).Vh[: task.columns].T)
     known = np.sort(random.permutation(np.unique(labels[rows]))[: task.known])
+    if task.backbone in TUNED:
+        known = TUNED[task.backbone].classes(data)
     train, spare = [], []
     for label in known:
         own = random.permutation(rows[labels[rows] == label])
@@ -132,12 +169,16 @@ def load_training_split(data: Path, task: TrainingTask) -> Split:
     is_table = task.backbone == "raw" or task.columns
     if is_table:
         unfamiliar |= _spoilt(x.latent[spare][:MAX_FAR], random)
-    for name in () if is_table else FAR.get(task.corpus, ()):
+    far = () if is_table else FAR.get(task.corpus, ())
+    for name in far[:1] if task.backbone in TUNED else far:
         others = random.permutation(_training_rows(data, task.backbone, name)[0])[:MAX_FAR]
         unfamiliar[name] = read(data, task.backbone, name, task.kind == KEPT).take(others)
     y, spare_y = (torch.tensor(np.searchsorted(known, labels[part])) for part in (train, spare))
     if task.kind == MERGED:
         y, spare_y = y % 3, spare_y % 3
+    if not task.reads_layers:
+        x = Reading(latent=x.latent)
+        unfamiliar = {name: Reading(latent=rows.latent) for name, rows in unfamiliar.items()}
     return Split(x.take(train), y, x.take(spare), spare_y, unfamiliar)
 
 
@@ -153,4 +194,5 @@ def _training_rows(data: Path, backbone: str, corpus: str) -> tuple[np.ndarray, 
     table = rows_of(data, backbone, corpus)
     if corpus == "imagenet_sample":  # one picture a class; the odd rows are its training split
         return np.arange(1, len(table), 2), np.zeros(len(table))
-    return np.flatnonzero(table["split"] == "train"), table["label"].to_numpy()
+    labels = table["label"].to_numpy() if "label" in table else np.zeros(len(table))
+    return np.flatnonzero(table["split"] == "train"), labels
