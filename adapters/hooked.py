@@ -262,7 +262,7 @@ class HookedAdapter(Adapter):
         activations = heard["early"][1]
         return replace(
             reading,
-            detail_statistics=shift_statistics.of_detail(self.main_input(batch)),
+            **shift_statistics.of_picture(self.main_input(batch)),
             input_statistics=shift_statistics.of_input(self.main_input(batch), given_mask),
             early_statistics=shift_statistics.of_early_layer(
                 activations, mask_for(activations, given_mask)

@@ -12,8 +12,12 @@ from natpn_adapters.tracing import PROBE_ROWS, Call, Trace
 
 # In pixels, of the stages of a pyramid. Finer ones see only edges, and coarser ones miss a scratch.
 STRIDES = (8, 16)
-# Where all blocks have one grid, how far through them to read.
-DEPTHS = (1 / 2, 3 / 4)
+# Where all blocks have one grid, how far through them to read: two are put side by side, or in a
+# transformer seven are averaged.
+DEPTHS, AVERAGED_DEPTHS = (1 / 2, 3 / 4), tuple(twelfths / 12 for twelfths in range(4, 11))
+# Of a picture's typical token. A crack lengthens a token, but some transformers also keep a few
+# huge ones as scratch space.
+LONGEST = 1.5
 MAX_PREFIX_TOKENS, MAX_STRIDE = 16, 64
 
 Place = dict[str, Any]
@@ -35,16 +39,20 @@ def choose_patches(
     if not places:
         return None
     stages = {place["stride"]: place for place in places}  # the last of each
+    is_averaged = False
     if len(stages) > 1:
         chosen = [stages[min(stages, key=lambda x: abs(math.log(x / aim)))] for aim in STRIDES]
     else:
         places = repeated or places
-        chosen = [places[math.ceil(depth * len(places)) - 1] for depth in DEPTHS]
+        is_averaged = not places[0]["channels_first"] and len({x["columns"] for x in places}) == 1
+        depths = AVERAGED_DEPTHS if is_averaged else DEPTHS
+        chosen = [places[math.ceil(depth * len(places) - 1e-6) - 1] for depth in depths]
     kinds = {type(module).__name__ for module in root.modules()}
     return {
         "layers": list({place["layer"]: place for place in chosen}.values()),
         # Such a network divides by each position's length before it looks.
-        "unit": any("LayerNorm" in kind or "RMSNorm" in kind for kind in kinds),
+        "unit": not is_averaged and any("LayerNorm" in x or "RMSNorm" in x for x in kinds),
+        "averaged": is_averaged,
     }
 
 
@@ -60,7 +68,8 @@ def _places(trace: Trace, calls: Sequence[Call], size: Sequence[int]) -> list[Pl
         if len(grid) == 2 and min(grid) > 1 and abs(grid[0] * size[1] / size[0] - grid[1]) < 2:
             layout = {"stride": round(size[0] / grid[0])}
         if layout and layout["stride"] and output.is_floating_point():
-            places.append({"layer": call.name, "channels_first": first, **layout})
+            width = output.shape[1 if first else -1]
+            places.append({"layer": call.name, "channels_first": first, "columns": width, **layout})
     return places
 
 
@@ -84,7 +93,7 @@ def _grid(size: Sequence[int], stride: int, rounds_up: bool) -> list[int]:
 
 
 def joined_patches(outputs: Sequence[Tensor], plan: Mapping[str, Any], size: Any) -> Tensor:
-    """The layers' outputs side by side, as (B, h, w, P) on the finest of their grids."""
+    """The layers' outputs, averaged or side by side, as (B, h, w, P) on the finest of their grids."""
     maps: list[Tensor] = []
     for output, place in zip(outputs, plan["layers"], strict=True):
         x = output.detach().to(torch.promote_types(output.dtype, torch.float32))
@@ -100,7 +109,12 @@ def joined_patches(outputs: Sequence[Tensor], plan: Mapping[str, Any], size: Any
         if maps and x.shape[2:] != maps[0].shape[2:]:
             x = functional.interpolate(x, maps[0].shape[2:], mode="bilinear")
         maps.append(x.to(maps[0].device) if maps else x)
-    return torch.cat([x.movedim(1, -1) for x in maps], -1)
+    if not plan.get("averaged"):
+        return torch.cat([x.movedim(1, -1) for x in maps], -1)
+    total = sum(maps[1:], maps[0]).movedim(1, -1)
+    lengths = total.norm(dim=-1, keepdim=True) + 1e-12
+    typical = lengths.log().mean((1, 2), keepdim=True).exp()
+    return total * (LONGEST * typical / lengths).clamp(max=1)
 
 
 def are_in_place(images: Tensor, patches_of: Callable[[Tensor], Tensor]) -> bool:

@@ -1,5 +1,7 @@
 """Cheap statistics of the input and of an early layer, for the shift signal."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -10,7 +12,9 @@ EARLY_CHANNELS = 64
 IMAGE_STRIDE, MAP_STRIDE = 5, 3
 TINY = 1e-6
 # In pixels. Blur and noise change how detail is shared among scales, whatever a picture shows.
-DETAIL_STEPS = (1, 2, 4, 8)
+DETAIL_STEPS, GRAIN_STEPS = (1, 2, 4, 8), (1, 4)
+# About a third of a grey level. Less grain than this is a matter of rounding.
+GRAIN_FLOOR = 5e-3
 
 
 def thinned(activations: Tensor, channels_first: bool) -> Tensor:
@@ -33,22 +37,59 @@ def of_input(values: Tensor, mask: Tensor | None) -> Tensor:
     return _of_image(values) if _is_image(values) else _of_signal(values)
 
 
-def of_detail(values: Tensor) -> Tensor | None:
-    """A picture's mean absolute Laplacian at several scales, as logs; None for other inputs."""
+def of_picture(values: Tensor) -> dict[str, Tensor]:
+    """The statistics that only pictures have, by their fields in `Reading`."""
     if not _is_image(values):
-        return None
-    green, (height, width) = values[:, values.shape[1] // 2], values.shape[2:]
+        return {}
+    grain = _of_grain(values)
+    return {
+        "detail_statistics": _of_detail(values),
+        # Bright scenes are rough or smooth in their own way, so tone is judged beside the texture.
+        "tone_statistics": torch.cat([_of_tone(values), grain[:, 2:4].mean(1, keepdim=True)], 1),
+        "grain_statistics": grain,
+    }
+
+
+def _of_detail(images: Tensor) -> Tensor:
+    """The mean absolute Laplacian at several scales, as logs."""
+    moved = partial(_moved, images[:, images.shape[1] // 2])
+    middle = 4 * moved(0, 0)
+    around = [moved(s, 0) + moved(-s, 0) + moved(0, s) + moved(0, -s) for s in DETAIL_STEPS]
+    return ((torch.stack(around, 1) - middle[:, None]).abs().mean((2, 3)) + 1e-4).log()
+
+
+def _of_grain(images: Tensor) -> Tensor:
+    """Mean absolute second differences, as logs: of green and of red minus blue, across and down.
+
+    The last number says how much of the finest ones lies in a few sharp edges.
+    """
+    each = []
+    for s in GRAIN_STEPS:
+        for down, right in ((0, s), (s, 0)):
+            each.append(_moved(images, down, right) + _moved(images, -down, -right))
+    bends = torch.stack(each, 2) - 2 * _moved(images, 0, 0)[:, :, None]
+    bends = torch.cat([bends[:, images.shape[1] // 2], bends[:, 0] - bends[:, -1]], 1).flatten(2)
+    sizes = (bends.abs().mean(2) + GRAIN_FLOOR).log()
+    peak = ((bends[:, :2].square().mean((1, 2)) + TINY).sqrt() + GRAIN_FLOOR).log()
+    return torch.cat([sizes, (peak - sizes[:, :2].mean(1))[:, None]], 1)
+
+
+def _of_tone(images: Tensor) -> Tensor:
+    """Each channel's darkest, brightest and mean value, and the log contrast."""
+    pixels = _moved(images, 0, 0).flatten(2)
+    contrast = _log_deviation(pixels.mean(1).var(1, correction=0, keepdim=True))
+    return torch.cat([pixels.amin(2), pixels.amax(2), pixels.mean(2), contrast], 1)
+
+
+def _moved(planes: Tensor, down: int, right: int) -> Tensor:
+    """A grid of points in the last two dimensions, moved by so many pixels or as far as it can be."""
+    height, width = planes.shape[-2:]
     margin = min(DETAIL_STEPS[-1], (min(height, width) - 1) // 2)
     # Small pictures have few pixels to spare.
     stride = IMAGE_STRIDE if min(height, width) >= 100 else 1
-
-    def moved(down: int, right: int) -> Tensor:
-        rows = slice(margin + down, height - margin + down, stride)
-        return green[:, rows, margin + right : width - margin + right : stride].float()
-
-    steps, middle = [min(step, margin) for step in DETAIL_STEPS], 4 * moved(0, 0)
-    around = [moved(s, 0) + moved(-s, 0) + moved(0, s) + moved(0, -s) - middle for s in steps]
-    return (torch.stack(around, 1).abs().mean((2, 3)) + 1e-4).log()
+    top, left = (margin + max(min(step, margin), -margin) for step in (down, right))
+    rows, columns = height - 2 * margin, width - 2 * margin
+    return planes[..., top : top + rows : stride, left : left + columns : stride].float()
 
 
 def _is_image(values: Tensor) -> bool:

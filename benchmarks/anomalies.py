@@ -1,6 +1,6 @@
 """Heads from good examples only: defects, one class against the rest, and false alarms.
 
-The part "tiles" needs anomalib. The part "choices" reads training tiles only.
+The part "defects" needs anomalib. The part "choices" reads training tiles only.
 """
 
 import io
@@ -101,8 +101,25 @@ def mean_and_range(figures: np.ndarray) -> str:
     return f"{figures.mean():.1f}{spread}"
 
 
-def tiles(data: Path) -> dict[str, str]:
-    table = read_corpus(data, "magnetic_tile")
+def defects(data: Path) -> dict[str, str]:
+    found = [
+        row for corpus in ("magnetic_tile", "mvtec_bottle") for row in defects_of(data, corpus)
+    ]
+    names = ["Backbone", "Method"]
+    return {
+        "defects": markdown(
+            ["Data", *names, "Picture AUROC", "Pixel AUROC"], [x[:5] for x in found]
+        ),
+        "defect speed": markdown(
+            [*names, "`fit`", "`predict`, a picture"],
+            [x[1:3] + x[5:] for x in found if x[0] == "mvtec_bottle"],
+        ),
+    }
+
+
+def defects_of(data: Path, corpus: str) -> Iterator[list[str]]:
+    """For each backbone and method: the three names, both AUROCs and both times."""
+    table = read_corpus(data, corpus)
     train, test = (
         table.query("split == 'train' and label == 'good'"),
         table.query("split == 'test'"),
@@ -118,7 +135,6 @@ def tiles(data: Path) -> dict[str, str]:
         aurocs = auroc(test["label"] != "good", scores), auroc(truth, pixels)
         return [*aurocs, fitting, 1000 * seconds / len(asked)]
 
-    accuracy, speed = [], []
     for name, size in TILE_SIZES.items():
         (backbone, transform), model = backbone_at(name, size), attached(name, size)
 
@@ -126,20 +142,21 @@ def tiles(data: Path) -> dict[str, str]:
             p = model.predict(pictures, **QUIET)
             return -p.log_evidence, p.anomaly_map
 
-        found = {"NatPN": [measured(model.fit, predict, groups=train["group"], **QUIET)]}
+        found = {"NatPN": [measured(model.fit, predict, groups=train.get("group"), **QUIET)]}
         for method in ("PatchCore", "PaDiM"):
             peers = (Peer(method, name, backbone, transform, seed) for seed in PEER_SEEDS)
             found[method] = [measured(peer.fit, peer.predict) for peer in peers]
         model.detach()
         for method, runs in found.items():
             *aurocs, seconds, milliseconds = np.transpose(runs)
-            row = [f"{NAMES[name]}, {size} px", method]
-            accuracy.append([*row, *map(mean_and_range, aurocs)])
-            speed.append([*row, f"{seconds.mean():.1f} s", f"{milliseconds.mean():.0f} ms"])
-    return {
-        "tiles": markdown(["Backbone", "Method", "Picture AUROC", "Pixel AUROC"], accuracy),
-        "tile speed": markdown(["Backbone", "Method", "`fit`", "`predict`, a picture"], speed),
-    }
+            times = f"{seconds.mean():.1f} s", f"{milliseconds.mean():.0f} ms"
+            yield [
+                corpus,
+                f"{NAMES[name]}, {size} px",
+                method,
+                *map(mean_and_range, aurocs),
+                *times,
+            ]
 
 
 @cache
@@ -262,7 +279,7 @@ def choices(data: Path) -> dict[str, str]:
     return {"anomaly choices": markdown(["Picture AUROC", *tasks], lines)}
 
 
-PARTS = {"tiles": tiles, "one-class": one_class, "alarms": alarms, "choices": choices}
+PARTS = {"defects": defects, "one-class": one_class, "alarms": alarms, "choices": choices}
 
 if __name__ == "__main__":
     given = arguments(__doc__, PARTS)

@@ -22,6 +22,8 @@ def read_corpus(data: Path, name: str) -> pd.DataFrame:
         return _digits()
     if name == "street_crops":
         return _street_crops(read_corpus(data, "camvid"))
+    if name == "sst2_dev":  # unlike the training rows, these are new to the SST-2 classifier
+        return read_corpus(data, "sst2").query("split == 'dev'").assign(split="train")
     if name in ("clinc150", "banking77"):
         parts = [_csv(path).assign(split=path.stem) for path in sorted(folder.glob("*.csv"))]
         return pd.concat(parts, ignore_index=True)

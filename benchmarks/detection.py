@@ -14,7 +14,20 @@ from features import CACHE, own_classifier
 from peers import PROBE, Result, run_peers
 from replay import fitted, predicted
 from tables import arguments, markdown, publish
-from tasks import ASIDE, FEW, HIDDEN, KEPT, MAIN, OTHER, Split, Task, all_tasks, load_split
+from tasks import (
+    ASIDE,
+    FEW,
+    HIDDEN,
+    KEPT,
+    MAIN,
+    NEW_FEW,
+    NEW_KEPT,
+    OTHER,
+    Split,
+    Task,
+    all_tasks,
+    load_split,
+)
 
 import natpn_head as natpn
 from natpn_head.evaluation.metrics import aurc, auroc, ece
@@ -22,6 +35,7 @@ from natpn_head.evaluation.metrics import aurc, auroc, ece
 OURS, PAPER = "**natpn-head**", "our paper preset"
 HINDSIGHT = "best peer of each task"
 GROUPS = {"main": MAIN, "few": FEW, "kept": KEPT, "other": OTHER, "aside": ASIDE}
+GROUPS |= {"new-few": NEW_FEW, "new-kept": NEW_KEPT}
 FIGURES = ["auroc", "aurc", "accuracy", "log loss", "ece"]
 
 
@@ -94,7 +108,7 @@ def summarise(runs: pd.DataFrame, write: bool) -> None:
     aurocs = 100 * means["auroc"].unstack(sort=False)
     peers = aurocs.drop(columns=[OURS, PAPER], errors="ignore")
     by_group = aurocs.assign(**{HINDSIGHT: peers.max(axis=1)}).groupby("group", sort=False).mean().T
-    trained = means.drop(KEPT, level="group", errors="ignore").groupby("method").mean()
+    trained = means.drop([KEPT, NEW_KEPT], level="group", errors="ignore").groupby("method").mean()
     rows = [
         [
             method,
@@ -134,6 +148,8 @@ def _leads(means: pd.DataFrame, aurocs: pd.DataFrame, peers: pd.DataFrame) -> st
     """How far our head is ahead, in each group, on hidden classes and over all tasks."""
     groups, kinds = (aurocs.index.get_level_values(name) for name in ("group", "against"))
     selections = {group: groups == group for group in groups.unique()}
+    is_kept = groups.isin([KEPT, NEW_KEPT])
+    selections["all kept classifiers"] = is_kept
     selections["hidden classes"] = kinds.isin([HIDDEN, "in_domain_oos"])
     selections["all"] = np.ones(len(groups), bool)
     areas = means["aurc"].unstack(sort=False).loc[aurocs.index]
@@ -141,19 +157,21 @@ def _leads(means: pd.DataFrame, aurocs: pd.DataFrame, peers: pd.DataFrame) -> st
     for name, chosen in selections.items():
         # A peer that cannot run on every task of the selection has no mean to compare with.
         complete = peers[chosen].dropna(axis=1)
-        least_area = areas[chosen][complete.columns].mean().min()
         if chosen.any():
             own = aurocs[chosen][OURS]
             gaps = own - peers[chosen].max(axis=1)
             leads = (own.mean() - complete.mean().max(), gaps.mean(), gaps.min())
-            area = f"{areas[chosen][OURS].mean() / least_area - 1:+.0%}"
-            rows.append([name, f"{own.mean():.1f}", *(f"{x:+.1f}" for x in leads), area])
+            # A kept classifier's labels need not be the task's classes, so its errors are unknown.
+            mean_areas = areas[chosen & ~is_kept].mean()
+            area = mean_areas[OURS] / mean_areas[complete.columns].min() - 1
+            shown = f"{area:+.0%}" if area == area else ""
+            rows.append([name, f"{own.mean():.1f}", *(f"{x:+.1f}" for x in leads), shown])
     header = ["Tasks", "AUROC", "On the best single peer", "On each task's best"]
     return markdown([*header, "Worst task", "Risk-coverage area, on the best peer's"], rows)
 
 
 def main() -> None:
-    options = arguments(__doc__, [*GROUPS, "paper"], default=["main", "few", "kept", "other"])
+    options = arguments(__doc__, [*GROUPS, "paper"], default=[x for x in GROUPS if x != "aside"])
     tasks = [task for task in all_tasks() if task.group in map(GROUPS.get, options.only)]
     rows = [
         row

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 BATCH, CORESET_SHARE, PADIM_FEATURES = 32, 0.1, 100
 RESNET, DINOV2 = "resnet18.a1_in1k", "vit_small_patch14_dinov2"
-# anomalib's own choice for a ResNet. It has none for a ViT, so it gets the blocks that we read.
+# anomalib's own choice for a ResNet. It has none for a ViT, so it gets the blocks at a half and 3/4.
 LAYERS = {
     ("PatchCore", RESNET): ["layer2", "layer3"],
     ("PaDiM", RESNET): ["layer1", "layer2", "layer3"],

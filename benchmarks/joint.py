@@ -1,4 +1,4 @@
-"""Joint training against a frozen backbone: DistilBERT on Banking77 with 50 known intents."""
+"""Joint training against a frozen backbone: MiniLM on Banking77 with 50 known intents."""
 
 import numpy as np
 from corpora import known_classes, read_corpus
@@ -19,7 +19,7 @@ def main() -> None:
     test, unknown = (table[rows & (table["split"] == "test")] for rows in (is_known, ~is_known))
     rows = []
     for name, train_backbone in (("Frozen", False), ("Joint", True)):
-        model = natpn.attach(TEXT_MODELS["distilbert"])
+        model = natpn.attach(TEXT_MODELS["minilm"])
         model.fit(train["text"], train["label"], train_backbone=train_backbone)
         familiar, others, random = (model.predict(part["text"]) for part in (test, unknown, aside))
         figures = [

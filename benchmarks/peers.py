@@ -185,7 +185,9 @@ def _over_layers(views: list[tuple[Tensor, Tensor]], y: Tensor) -> Iterator[tupl
 
 def _laplace(probe: nn.Linear, x: Tensor, y: Tensor, q: Tensor) -> Tensor:
     model = nn.Sequential(nn.Identity(), copy.deepcopy(probe).requires_grad_(True))
-    laplace = Laplace(model, "classification", "last_layer", "kron")
+    # The exact curvature takes a backward pass per class, and gigabytes for ImageNet's.
+    curvature = {"stochastic": probe.out_features >= 1000}
+    laplace = Laplace(model, "classification", "last_layer", "kron", backend_kwargs=curvature)
     laplace.fit(DataLoader(TensorDataset(x, y), batch_size=4096))
     laplace.optimize_prior_precision(pred_type="glm", method="marglik")
     if probe.out_features > 12:  # the package's Jacobians grow with the square of this

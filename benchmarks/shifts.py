@@ -1,11 +1,10 @@
 """Shifted images: single decisions on EuroSAT, and drift of batches on CIFAR-10."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 from corpora import inputs_of, read_corpus
-from PIL import Image, ImageFilter
+from picture_faults import SET_ASIDE, TUNED_ON, Fault
 from tables import arguments, markdown, publish
 
 import natpn_head as natpn
@@ -14,19 +13,14 @@ from natpn_head.data.rows import Scores
 from natpn_head.encoding.batches import Pass
 
 QUIET, RANDOM = {"progress": False}, np.random.default_rng(0)
-BATCHES = 100
-SHIFTS: dict[str, Callable[[Image.Image], Image.Image]] = {
-    "clean": lambda image: image,
-    "swapped channels": lambda image: Image.merge("RGB", image.split()[::-1]),
-    "greyscale": lambda image: image.convert("L"),
-    "noise": lambda image: Image.fromarray(
-        RANDOM.normal(np.asarray(image), 15).clip(0, 255).astype(np.uint8)
-    ),
-    "blur": lambda image: image.filter(ImageFilter.GaussianBlur(1)),
-}
+BATCHES, SPOILT = 100, 200
+IN_BATCHES = {name: TUNED_ON[name] for name in ("swapped channels", "greyscale", "noise", "blur")}
+IN_BATCHES["lighter tone"] = TUNED_ON["lighter tone"]
 
 
-def scored(data: Path, corpus: str) -> tuple[natpn.NatPNModel, dict[str, Scores]]:
+def scored(
+    data: Path, corpus: str, faults: dict[str, Fault]
+) -> tuple[natpn.NatPNModel, dict[str, Scores]]:
     """The backbone reads each image once; splits then work on the scores, as the verbs do inside."""
     table = read_corpus(data, corpus).sample(frac=1, random_state=0)
     train, test = (table[table["split"] == name] for name in ("train", "test"))
@@ -34,30 +28,36 @@ def scored(data: Path, corpus: str) -> tuple[natpn.NatPNModel, dict[str, Scores]
         inputs_of(train[:1000]), train["label"][:1000], **QUIET
     )
     scores, scorer = {}, model._scorer()
-    for name, shift in SHIFTS.items():
-        images = [shift(image) for image in inputs_of(test if name == "clean" else test[:400])]
+    clean = inputs_of(test)
+    for name, fault in {"clean": None, **faults}.items():
+        images = list(map(fault, clean[:SPOILT])) if fault else clean
         scores[name] = scorer.study(scorer.source(images), Pass(32, False)).items
     return model, scores
 
 
 def decisions(data: Path) -> str:
-    model, scores = scored(data, "eurosat")
-    family, rows = model._scorer().family, []
-    for name, own in scores.items():
-        shares = []
-        for with_signal in (True, False):
-            clean, tested = (
-                Scores.of(s.tensors() | ({} if with_signal else {"shift": None}))
-                for s in (scores["clean"], own)
-            )
-            calibration = Calibration.of(family, clean.take(slice(400, None)))
-            shares.append((calibration.decide(tested.take(slice(400)), None) != 0).float().mean())
-        rows.append([name, *(f"{share:.1%}" for share in shares)])
-    return markdown(["EuroSAT: not accepted", "With the shift signal", "Without"], rows)
+    model, scores = scored(data, "eurosat", TUNED_ON | SET_ASIDE)
+    family = model._scorer().family
+
+    def refused(own: Scores, with_signal: bool) -> float:
+        clean, tested = (
+            Scores.of(s.tensors() | ({} if with_signal else {"shift": None}))
+            for s in (scores["clean"], own)
+        )
+        calibration = Calibration.of(family, clean.take(slice(400, None)))
+        return float((calibration.decide(tested.take(slice(400)), None) != 0).float().mean())
+
+    found = {name: [refused(own, True), refused(own, False)] for name, own in scores.items()}
+    rows = [["clean", *found["clean"]]]
+    for title, faults in (("tuned on", TUNED_ON), ("set aside", SET_ASIDE)):
+        mean = np.mean([found[name] for name in faults], 0)
+        rows += [[f"**{len(faults)} faults {title}**", *mean], *([x, *found[x]] for x in faults)]
+    cells = [[name, *(f"{share:.1%}" for share in shares)] for name, *shares in rows]
+    return markdown(["EuroSAT: not accepted", "With the shift signal", "Without"], cells)
 
 
 def batches(data: Path) -> str:
-    model, scores = scored(data, "cifar10")
+    model, scores = scored(data, "cifar10", IN_BATCHES)
     family, rows, clean = model._scorer().family, [], scores["clean"]
     for name, own in scores.items():
         results = []

@@ -48,6 +48,7 @@ KEPT_ON += [
 ]
 KEPT_ON += [("resnet50", "eurosat", 5, 100), ("resnet50", "cifar10", 7, 40)]
 KEPT_ON += [("resnet18", "cifar10", 2, 200), ("resnet50", "caltech20", 16, 6)]
+KEPT_ON += [(x, "caltech20", 14, 2) for x in ("resnet18", "resnet50")]  # too few rows to vote
 FAR = {
     "stackoverflow": ("ag_news", "clinc150"),
     "caltech20": ("eurosat",),
@@ -57,6 +58,7 @@ FAR = {
     "clinc150": ("ag_news",),
     "ag_news": ("clinc150",),
     "sst2": ("ag_news", "clinc150"),
+    "sst2_dev": ("ag_news", "clinc150"),
     "cifar10": ("eurosat", "digits", "street_crops"),
     "eurosat": ("cifar10",),
     "imagenet_sample": ("cifar10", "eurosat", "digits"),
@@ -117,8 +119,8 @@ def training_tasks() -> list[TrainingTask]:
         TrainingTask("resnet18", "cifar10", 6, 420),
         TrainingTask("resnet18", "digits", 6, 70),
         TrainingTask("minilm", "sst2", None, 400),
-        TrainingTask("sst2-distilbert", "sst2", None, 500, KEPT),
-        TrainingTask("sst2-distilbert", "sst2", None, 60, KEPT),
+        TrainingTask("sst2-distilbert", "sst2_dev", None, 330, KEPT),
+        TrainingTask("sst2-distilbert", "sst2_dev", None, 60, KEPT),
         TrainingTask("resnet18", "imagenet_sample", None, 80, KEPT),
         TrainingTask("resnet50", "imagenet_sample", None, 80, KEPT),
         TrainingTask("resnet18", "cifar10", 6, 150, KEPT),

@@ -3,9 +3,9 @@
 A term's worth is the AUROC that is lost when the weights are fitted again without it.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -16,32 +16,39 @@ from torch import Tensor
 from training_tasks import KEPT, NO_CLASSES, TrainingTask, load_training_split, training_tasks
 
 from natpn_head.evaluation.metrics import auroc
-from natpn_head.fitting.estimating.shares import blend_of
+from natpn_head.evidence.gaps import gaps_of, scores_of
+from natpn_head.fitting.estimating.shares import SHARES, TERM_NAMES, blend_of
 
 # Far strays are easier and less telling, so together they count half as much as hidden classes.
+# Where a task hides no class, they get that share too.
 FAR_SHARE = 0.5
+# A term with less than this share of a set is not worth its time in `predict`.
+LEAST_SHARE = 0.04
+# These sets have few tasks, and one would shrink to nothing in a blend if its sum were free.
+IS_KEPT = torch.tensor([name.startswith("kept") for name in SHARES])
 SAMPLED, PAIRINGS, STEPS, LEARNING_RATE, STEEPNESS = 300, 4, 80, 0.04, 5.0
 
-# Each term's standardised scores of the queries, and the share that each set of weights has.
+# Each term's squared gaps of the queries, and the share that each set of weights has.
 Scored = tuple[dict[str, Tensor], dict[str, float]]
 
 
-def term_scores(task: TrainingTask, split: Split) -> Scored:
-    """All that this script knows of the head. Higher scores are more familiar."""
+@mock.patch.dict(SHARES, dict.fromkeys(SHARES, (1.0,) * len(TERM_NAMES)))
+def squared_gaps(task: TrainingTask, split: Split) -> Scored:
+    """All that this script knows of the head, which is made to fit every term."""
     if task.kind == NO_CLASSES:
         model = fitted(split.train, split.labels.float(), task="regression")
     else:
         model = fitted(split.train, None if task.kind == KEPT else split.labels)
-    evidence, queries = model._head.network.evidence, split.queries
-    values = evidence.scores(evidence.views(queries.latent, queries.logits, queries.layers))
-    familiar = values[: len(split.test)]
-    terms = {
-        term.name: (own - theirs.mean()) / term.unit(theirs)
-        for term, own, theirs in zip(evidence.terms, values.T, familiar.T, strict=True)
-        if term.share
-    }
-    classes = 0 if evidence.bank.votes is None else evidence.bank.votes.shape[1]
-    return terms, blend_of(classes, evidence.bank.is_embedding, queries.latent.shape[1])
+    network = model._head.network
+    gaps, bank = network.evidence.gaps, network.evidence.bank
+    with torch.no_grad():
+        scores = scores_of(gaps.terms, network.outputs(split.queries)[1])
+    squares = gaps_of((gaps.centres - scores) / gaps.units).square()
+    own = {term.name: x for term, x in zip(gaps.terms, squares.T, strict=True)}
+    classes = 0 if bank.votes is None else bank.votes.shape[1]
+    logits = split.train.logits
+    in_use = None if logits is None else len(logits.argmax(1).unique()) / logits.shape[1]
+    return own, blend_of(classes, bank.is_embedding, network.width, in_use)
 
 
 @dataclass(frozen=True)
@@ -55,20 +62,17 @@ class Pair:
     unfamiliar: Tensor
 
     def auroc(self, weights: Tensor) -> float:
-        return auroc(*((x * weights).sum((1, 2)) for x in (self.familiar, self.unfamiliar)))
+        return auroc(*(-(x * weights).sum((1, 2)) for x in (self.familiar, self.unfamiliar)))
 
 
-def collect(
-    data: Path, score: Callable[[TrainingTask, Split], Scored]
-) -> tuple[list[Pair], list[str], list[str]]:
+def collect(data: Path) -> tuple[list[Pair], list[str], list[str]]:
     """The pairs, and the names of the sets and of the terms."""
     scored = []
     for task in training_tasks():
         split = load_training_split(data, task)
         sizes = {name: len(rows) for name, rows in split.unfamiliar.items()}
-        scored.append((task, len(split.test), sizes, *score(task, split)))
-    sets = list(dict.fromkeys(name for *_, shares in scored for name in shares))
-    names = list(dict.fromkeys(name for *_, terms, _ in scored for name in terms))
+        scored.append((task, len(split.test), sizes, *squared_gaps(task, split)))
+    sets, names = list(SHARES), list(TERM_NAMES)
     pairs = []
     for task, known, sizes, terms, shares in scored:
         absent = torch.zeros(known + sum(sizes.values()))
@@ -76,7 +80,8 @@ def collect(
         blended = torch.tensor([shares.get(name, 0.0) for name in sets])[:, None] * values[:, None]
         familiar, *others = blended.split([known, *sizes.values()])
         for name, rows in zip(sizes, others, strict=True):
-            importance = 1.0 if name == HIDDEN else FAR_SHARE / len(sizes.keys() - {HIDDEN})
+            far_share = FAR_SHARE + (HIDDEN not in sizes)
+            importance = 1.0 if name == HIDDEN else far_share / len(sizes.keys() - {HIDDEN})
             pairs.append(Pair(task, name == HIDDEN, importance, familiar, rows))
     return pairs, sets, names
 
@@ -94,7 +99,7 @@ def fit_weights(pairs: list[Pair], allowed: Tensor) -> Tensor:
     optimizer = torch.optim.Adam([weights], LEARNING_RATE)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, STEPS)
     for _ in range(STEPS):
-        high, low = familiar @ weights.flatten(), unfamiliar @ weights.flatten()
+        high, low = (-(x @ weights.flatten() + 1e-6).sqrt() for x in (familiar, unfamiliar))
         gaps = torch.stack([low.roll(37 * turn, 1) - high for turn in range(PAIRINGS)])
         misordered = (STEEPNESS * gaps / (high.std(1, keepdim=True) + 1e-6)).sigmoid()
         optimizer.zero_grad()
@@ -102,6 +107,7 @@ def fit_weights(pairs: list[Pair], allowed: Tensor) -> Tensor:
         optimizer.step()
         schedule.step()
         weights.data = weights.data.clamp(min=0) * allowed
+        weights.data[IS_KEPT] /= weights.data[IS_KEPT].sum(1, keepdim=True) + 1e-9
     return weights.detach()
 
 
@@ -113,6 +119,8 @@ def mean_auroc(pairs: list[Pair], weights: Tensor) -> float:
 def report(pairs: list[Pair], sets: list[str], names: list[str], write: bool) -> None:
     used = torch.stack([pair.familiar.any(0) for pair in pairs])
     allowed = used.any(0).float()
+    first = fit_weights(pairs, allowed)
+    allowed *= first >= LEAST_SHARE * first.sum(1, keepdim=True)
     weights = fit_weights(pairs, allowed)
     # Sets that a task blends share one scale, so that the printed weights blend as these do.
     together = used.any(2).float()
@@ -123,7 +131,7 @@ def report(pairs: list[Pair], sets: list[str], names: list[str], write: bool) ->
         own = [pair for pair, x in zip(pairs, used, strict=True) if x[:, term].any()]
         worth = mean_auroc(own, weights) - mean_auroc(own, without)
         most = 100 * max(pair.auroc(weights) - pair.auroc(without) for pair in own)
-        shares = zip(weights[:, term] / scales, allowed[:, term], strict=True)
+        shares = zip(weights[:, term] / scales, used.any(0)[:, term], strict=True)
         shown = [f"{share:.2f}" if applies else "" for share, applies in shares]
         rows.append([name, *shown, f"{worth:+.2f}", f"{most:+.1f}"])
     publish("weights", markdown(["Weight", *sets, "Mean worth", "Greatest worth"], rows), write)
@@ -144,7 +152,7 @@ def report(pairs: list[Pair], sets: list[str], names: list[str], write: bool) ->
 
 def main() -> None:
     options = arguments(__doc__)
-    report(*collect(options.data, term_scores), options.write)
+    report(*collect(options.data), options.write)
 
 
 if __name__ == "__main__":

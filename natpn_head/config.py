@@ -20,10 +20,10 @@ class HeadConfig(Settings):
     Args:
         seed: Fixes the folds and all training.
         recipe: "default", or "paper" for the authors' gradient training.
-        flow: "radial" or "maf", the kind of learned layer in the latent's density.
-        flow_layers: How many such layers. The default recipe fits that density only on request.
-        latent_dim: The width that the latent's density sees. None is all of it.
-        budget: The paper's certainty budget, "exp-half", "exp" or "normal"; or "calibrated".
+        flow: "radial" or "maf", the kind of layer in the density.
+        flow_layers: How many such layers. None is 2, or 8 in the paper's recipe.
+        latent_dim: The most columns that the density's latent has. None is one per term, or 16.
+        budget: "calibrated" lets held-out rows choose it; the paper has "exp-half", "exp", "normal".
         entropy_weight: The weight of the posterior's entropy in the Bayesian loss.
         count_family: "poisson", "negative_binomial", or "auto" to let held-out rows choose.
         shift_signal: Whether to fit the signal behind the decision "shifted".

@@ -64,7 +64,7 @@ def test_very_few_rows_work_and_warn(task, rows, width, config):
             [["a"], ["b"]] * (rows // 2) + [[]] * (rows % 2) if task == "multilabel" else labels,
             **QUIET,
         )
-    assert "it takes 19" in str(caught[0].message)
+    assert any("it takes 19" in str(warning.message) for warning in caught)
     p = head.predict(torch.cat([x, 100 * x]))
     assert p.familiarity.min() > 0.05
     assert all(field.isfinite().all() for field in (p.log_evidence, p.aleatoric, p.epistemic))

@@ -9,7 +9,6 @@ from sklearn.linear_model import LogisticRegressionCV
 from sklearn.metrics import log_loss, roc_auc_score
 
 from natpn_head import HeadConfig, NatPNHead
-from natpn_head.evidence import BUDGETS
 
 RECIPES = {
     "default": HeadConfig(),
@@ -83,16 +82,6 @@ def test_groups_stay_in_one_fold():
     labels, groups = y[:150].repeat(4), [f"user {i % 150}" for i in range(600)]
     assert share(fit(near_copies, labels, groups=groups).predict(x[150:]), "unfamiliar") < 0.1
     assert share(fit(near_copies, labels).predict(x[150:]), "unfamiliar") > 0.5
-
-
-@pytest.mark.parametrize("budget", BUDGETS)
-@pytest.mark.parametrize("flow", ["radial", "maf"])
-def test_paper_evidence_integrates_to_its_budget(budget, flow):
-    config = HeadConfig.paper(latent_dim=2, flow=flow, flow_layers=2, budget=budget, epochs=3)
-    evidence = fit(*blobs(), config=config)._head.network.evidence
-    axis = torch.linspace(-12, 12, 401)
-    total = evidence(evidence.views(torch.cartesian_prod(axis, axis))).exp().sum().item() * 0.06**2
-    assert total == pytest.approx(math.exp(2 * BUDGETS[budget]), rel=0.02)
 
 
 @pytest.mark.parametrize(

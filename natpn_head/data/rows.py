@@ -13,6 +13,8 @@ STATISTICS = {
     "input": "input_statistics",
     "early layer": "early_statistics",
     "detail": "detail_statistics",
+    "tone": "tone_statistics",
+    "grain": "grain_statistics",
 }
 
 
@@ -85,6 +87,7 @@ class Reading(Rows):
         logits: A kept classifier's.
         mask: (B, *grid), true at the real positions.
         input_statistics, early_statistics, detail_statistics: Each (B, S), for the shift signal.
+        tone_statistics, grain_statistics: Two more of them, which only pictures have.
         layers: (B, L, W), the pooled outputs of earlier blocks, shallow to deep, padded with zeros.
         patches: (B, h, w, P), what each part of a picture looks like; for task="anomaly" only.
         answers, answer_layers, own_scores: For task="answers" only. The answers as bytes, and for
@@ -105,6 +108,8 @@ class Reading(Rows):
     answers: Tensor | None = None
     answer_layers: Tensor | None = None
     own_scores: Tensor | None = None
+    tone_statistics: Tensor | None = None
+    grain_statistics: Tensor | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -238,6 +243,8 @@ class Scores(Outputs):
     input_statistics: Tensor | None = None
     early_statistics: Tensor | None = None
     detail_statistics: Tensor | None = None
+    tone_statistics: Tensor | None = None
+    grain_statistics: Tensor | None = None
 
     def reading(self) -> Reading:
         """What the network read of these items, where that was kept."""

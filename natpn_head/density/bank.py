@@ -24,7 +24,8 @@ class Nearness(NamedTuple):
     closeness: Tensor
     # (..., V · W): the whitened views side by side.
     joined: Tensor
-    # (..., M): between those and the centres.
+    # (..., M): between those and the centres. The distances are squared.
+    distances: Tensor
     cosines: Tensor
     kernels: Tensor
     # (..., C): the kernel regression onto the classes, if there are any.
@@ -128,14 +129,15 @@ class Bank(Part):
     def forward(self, latent: Tensor, layers: Tensor | None) -> Nearness:
         w = self.whitener.forward(stacked_views(latent, layers if len(self.centres) > 1 else None))
         own, distances = self.distances(w)
-        likeness = compared(distances.sum(0), own.sum(0), self.squares.sum(0), self.is_embedding)
+        total = distances.sum(0)
+        likeness = compared(total, own.sum(0), self.squares.sum(0), self.is_embedding)
         closeness = (self.typical - self.log_distances(distances)) / self.deviations
-        found = [closeness, side_by_side(w), *likeness]
+        found = [closeness, side_by_side(w), total, *likeness]
         if latent.ndim != 2:
             found = [x.reshape(*latent.shape[:-1], x.shape[-1]) for x in found]
-        closeness, joined, cosines, kernels = found
+        closeness, joined, total, cosines, kernels = found
         votes = None if self.votes is None else kernels @ self.votes
-        return Nearness(closeness, joined, cosines, kernels, votes)
+        return Nearness(closeness, joined, total, cosines, kernels, votes)
 
     @property
     def is_embedding(self) -> bool:

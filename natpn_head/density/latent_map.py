@@ -71,13 +71,10 @@ class LatentMap(Part):
         return functional.linear(points, self.whitening)
 
     @classmethod
-    def fit(
-        cls, moments: Moments, scales: Tensor | None, shrinkage: float, width: int | None = None
-    ) -> Self:
+    def fit(cls, moments: Moments, scales: Tensor | None, shrinkage: float) -> Self:
         """Whitens the within-group covariance, its eigenvalues shrunk towards their mean.
 
         `scales` are the columns' units, or None for the moments of an embedding's directions.
-        With `width`, only that many directions of greatest total variance are kept.
         """
         overall = moments.pooled()
         units = moments.scatter.new_ones(len(moments.scatter)) if scales is None else scales
@@ -85,13 +82,8 @@ class LatentMap(Part):
             part.scatter / units / units[:, None] / moments.counts.sum()
             for part in (moments, overall)
         )
-        kept = None
-        if width is not None and width < len(total):
-            kept = principal_axes(total)[1][:, -width:]
-            within, total = kept.T @ within @ kept, kept.T @ total @ kept
         variances, axes = principal_axes(within)
         typical = max(float(variances.mean()), 1e-4 * float(total.diagonal().mean())) or 1.0
-        axes = axes if kept is None else kept @ axes
         whitening = axes / ((1 - shrinkage) * variances + shrinkage * typical).sqrt()
         return cls(scales is None, overall.means[0], (whitening / units[:, None]).T.contiguous())
 

@@ -40,5 +40,7 @@ class MaskedAutoregressiveLayer(Part):
 
     def forward(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """(..., H) to (..., H), and the (...) log determinant."""
+        if not torch.compiler.is_compiling() and not z.numel():  # which zuko cannot reshape
+            return z, z.sum(-1)
         moved, log_det = self.step().call_and_ladj(z.flip(-1) if self.reverses else z)
         return moved.flip(-1) if self.reverses else moved, log_det

@@ -1,4 +1,4 @@
-"""An embedding's log length, as one more coordinate of its density."""
+"""An embedding's length, which its other terms divide out."""
 
 import math
 from typing import Self
@@ -15,11 +15,11 @@ QUANTILE = 0.002
 
 
 class Length(Term):
-    """Flat over the training rows' range, with Gaussian tails. `extent` is (low, high, deviation)."""
+    """A penalty outside the training rows' range. `extent` is (low, high, deviation), of the log."""
 
     name = "length"
-    share = 0.0
-    is_in_density = True
+    share = 0.25
+    is_penalty = True
     extent: Tensor
 
     def __init__(self, extent: Tensor) -> None:
@@ -40,6 +40,30 @@ class Length(Term):
         deviation = (lengths - middle).abs().mean() * math.sqrt(math.pi / 2)
         deviation = deviation.clamp(*DEVIATION_BOUNDS)
         return cls(torch.stack([low - deviation, high + deviation, deviation]))
+
+
+class Size(Term):
+    """How far the log length is from the training rows' median, for heads that learn no classes."""
+
+    name = "size"
+    median: Tensor
+
+    def __init__(self, median: Tensor) -> None:
+        super().__init__()
+        self.keep(median=median)
+
+    @classmethod
+    def fit(cls, training: Training) -> Self | None:
+        if not training.is_embedding or training.learns_classes:
+            return None
+        return cls(_log_length(training.rows.latent).median())
+
+    def forward(self, views: Views) -> Tensor:
+        return -(_log_length(views.latent) - self.median).abs()
+
+    def unit(self, held_out: Tensor) -> Tensor:
+        # Many backbones give all latents one length, up to rounding.
+        return super().unit(held_out).clamp(min=0.02)
 
 
 def _log_length(latent: Tensor) -> Tensor:

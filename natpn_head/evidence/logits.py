@@ -1,4 +1,4 @@
-"""The logsumexp of a kept classifier's logits, also known as the energy score."""
+"""The logsumexp of the classes' logits, also known as the energy score."""
 
 from typing import Self
 
@@ -32,9 +32,7 @@ class Logits(Term):
     @classmethod
     def fit(cls, training: Training) -> Self | None:
         unbounded = torch.tensor(torch.finfo(torch.float32).max)
-        # Where its classes have rows enough to vote, the votes say more.
-        is_useful = training.has_class_logits and training.typical_votes is None
-        return cls(None, unbounded) if is_useful else None
+        return cls(None, unbounded) if training.has_logits else None
 
     def settle(self, held_out: Tensor) -> Tensor:
         self.ceiling = held_out.max()

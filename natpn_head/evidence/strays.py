@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from natpn_head.basics.precision import doubled
-from natpn_head.data.rows import at_most
+from natpn_head.data.rows import Reading, at_most
 from natpn_head.density.bank import kernels_between, side_by_side
 from natpn_head.density.moments import tame_deviation
 from natpn_head.evidence.term import Term, Training, Views
@@ -16,11 +16,16 @@ MAX_KERNELS, RIDGE = 512, 0.05
 PENALTY_FROM = 1.0
 
 
+def some_strays(strays: Reading) -> Reading:
+    """The known strays that the term is fitted on."""
+    return strays.take(at_most(len(strays), MAX_KERNELS))
+
+
 class KnownStrays(Term):
     """`coefficients` are the centres', then those of `points`. `onset` is (start, deviation)."""
 
     name = "strays"
-    share = 0.0
+    is_penalty = True
     points: Tensor
     coefficients: Tensor
     onset: Tensor | None
@@ -36,10 +41,10 @@ class KnownStrays(Term):
 
     @classmethod
     def fit(cls, training: Training) -> Self | None:
-        if training.strays is None or (bank := training.bank) is None:
+        if training.strays is None:
             return None
-        points = training.joined(training.strays.take(at_most(len(training.strays), MAX_KERNELS)))
-        both = torch.cat([side_by_side(bank.centres), points])
+        points = training.joined(some_strays(training.strays))
+        both = torch.cat([side_by_side(training.bank.centres), points])
         among = doubled(kernels_between(both, both, training.is_embedding))
         wanted = (torch.arange(len(both)) >= len(both) - len(points)).to(among)
         inverse = (among + RIDGE * torch.eye(len(both), device=among.device)).inverse()

@@ -1,19 +1,19 @@
-"""log n(x): the terms, weighted and added."""
+"""The evidence of heads that were saved in formats 1 and 2. It is evaluated, and no longer fitted."""
 
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from natpn_head.basics.part import Part
 from natpn_head.density.bank import Bank
 from natpn_head.density.latent_map import LatentMap
+from natpn_head.evidence.gaps import scores_of
 from natpn_head.evidence.term import Term, Views
 
 
-class Evidence(Part):
-    """With one density, unit weight and the offset log N_H, this is the paper's n = N_H·p(z)."""
+class WeightedSum(Part):
+    """It has the methods of `Evidence`, with the terms' weighted sum in the log density's place."""
 
     name = "evidence"
     weights: Tensor
@@ -32,20 +32,24 @@ class Evidence(Part):
         self.latent_map, self.bank = latent_map, bank
         self.keep(weights=weights, offset=offset)
 
-    def forward(self, views: Views) -> Tensor:
-        """The (...) log evidence."""
-        return self.scores(views) @ self.weights + self.offset
+    @property
+    def log_budget(self) -> Tensor:
+        return self.offset
 
-    def scores(self, views: Views) -> Tensor:
-        """(..., T), one column per term."""
-        return torch.stack([term.forward(views) for term in self.terms], -1)
+    def encode(self, views: Views) -> Tensor:
+        return scores_of(self.terms, views)
+
+    def flow(self, scores: Tensor) -> Tensor:
+        return scores @ self.weights
 
     def views(
         self, latent: Tensor, logits: Tensor | None = None, layers: Tensor | None = None
     ) -> Views:
-        near = None if self.bank is None else self.bank.forward(latent, layers)
+        views = Views.of(self.bank, latent, logits, layers)
         if self.latent_map is None:
-            return Views(latent, logits, near, latent, latent)
+            return views
         centred = self.latent_map.centred(latent)
         whitened = self.latent_map.whitened(centred)
-        return Views(latent, logits, near, whitened, centred if self.latent_map.unit else whitened)
+        return views._replace(
+            whitened=whitened, plain=centred if self.latent_map.unit else whitened
+        )

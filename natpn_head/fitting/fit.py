@@ -60,7 +60,7 @@ def fit_head(
             finish = recipe.finish_joint if jointly else recipe.around
             candidate = finish(copy.deepcopy(trained).to("cpu", torch.float32), folds)
         with torch.no_grad():
-            shift, shift_scores = fit_shift(sample.table, folds, context.random, context.device)
+            shift, shift_scores = fit_shift(sample.table, folds, context.device)
     network, rows = candidate.network, sample.table.take(folds.scored)
     with torch.no_grad():
         shape = (network.width, min(SKETCH_WIDTH, network.width))

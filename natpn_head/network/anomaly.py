@@ -6,19 +6,23 @@ import torch
 from torch import Tensor
 
 from natpn_head.data.rows import Outputs, Reading
-from natpn_head.evidence import Evidence
-from natpn_head.evidence.patches import PatchEvidence
+from natpn_head.evidence import Evidence, WeightedSum
+from natpn_head.evidence.patches import JoinedPatchMap, PatchMap
 from natpn_head.families import Family
-from natpn_head.network.posterior import NO_EVIDENCE, PosteriorNetwork
+from natpn_head.network.posterior import NO_EVIDENCE, PosteriorNetwork, finite_or_none
 
 
 class AnomalyNetwork(PosteriorNetwork):
-    """A network without a decoder. `evidence` judges a whole input, and `patches` a picture's parts."""
+    """A network without a decoder. For pictures, `patches` gives its evidence one more gap."""
 
     name = "anomaly network"
 
     def __init__(
-        self, width: int, family: Family, evidence: Evidence, patches: PatchEvidence | None = None
+        self,
+        width: int,
+        family: Family,
+        evidence: Evidence | WeightedSum,
+        patches: PatchMap | None = None,
     ) -> None:
         super().__init__(width, family, None, None, evidence)
         self.patches = patches
@@ -28,14 +32,21 @@ class AnomalyNetwork(PosteriorNetwork):
         return scores.estimate, scores.log_evidence
 
     def score(self, reading: Reading, with_votes: bool = True) -> Outputs:
-        estimate, whole = super().forward(reading)
         if self.patches is None:
-            return self.scores_of(estimate, whole, reading)
+            return self.scores_of(*super().forward(reading), reading)
         assert reading.patches is not None
-        log_evidence, patch_map = self.patches.forward(reading.patches, whole)
-        usable = (whole > NO_EVIDENCE) & (log_evidence > NO_EVIDENCE)
-        scores = self.scores_of(estimate, torch.where(usable, log_evidence, NO_EVIDENCE), reading)
-        return replace(scores, patch_map=torch.where(usable[:, None, None], patch_map, 0.0))
+        readable, usable = self._readable(reading)
+        outputs, views = self.outputs(readable)
+        distances = self.patches.forward(reading.patches)
+        log_evidence = self.log_evidence(views._replace(patches=distances.flatten(1)))
+        if isinstance(self.patches, JoinedPatchMap):
+            log_evidence = self.patches.joined(distances.flatten(1), log_evidence)
+        log_evidence = finite_or_none(log_evidence, usable)
+        has_map = (log_evidence > NO_EVIDENCE)[:, None, None]
+        scores = self.scores_of(self.family.link(outputs), log_evidence, reading)
+        return replace(
+            scores, patch_map=torch.where(has_map, distances / self.patches.map_unit, 0.0)
+        )
 
     def decode(self, z: Tensor, logits: Tensor | None) -> Tensor:
         return z[..., :0]

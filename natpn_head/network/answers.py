@@ -7,7 +7,7 @@ from torch import Tensor
 
 from natpn_head.data.answers import OWN_LOG_ODDS, PRESENCE
 from natpn_head.data.rows import Outputs, Reading
-from natpn_head.evidence import Evidence
+from natpn_head.evidence import Evidence, WeightedSum
 from natpn_head.families import Family
 from natpn_head.network.posterior import NO_EVIDENCE, PosteriorNetwork
 from natpn_head.network.verifier import Verifier
@@ -22,7 +22,7 @@ class AnswerNetwork(PosteriorNetwork):
         self,
         width: int,
         family: Family,
-        evidence: Evidence,
+        evidence: Evidence | WeightedSum,
         of_wholes: Verifier | None = None,
         of_parts: Verifier | None = None,
     ) -> None:

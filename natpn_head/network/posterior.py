@@ -1,4 +1,10 @@
-"""The Natural Posterior Network itself: from a latent to χ(x) and log n(x)."""
+"""The Natural Posterior Network itself: from a latent to χ(x) and log n(x).
+
+z = encoder(x)
+χ = link(decoder(x))
+n = N · p(z)
+posterior = family.update(χ, n)
+"""
 
 import torch
 from torch import Tensor
@@ -10,12 +16,17 @@ from natpn_head.data.rows import Outputs, Reading
 from natpn_head.density.affine import Affine
 from natpn_head.density.bank import Bank, stacked_views, vote_logits
 from natpn_head.density.reductions import length
-from natpn_head.evidence import Evidence, Views
+from natpn_head.evidence import Evidence, Views, WeightedSum
 from natpn_head.families import Family
 from natpn_head.network.verifier import Verifier, scores_of_logits, with_chance_of_right
 
 # The log evidence of a row that cannot be read: finite, so that it sorts and is valid JSON.
 NO_EVIDENCE = -1e30
+
+
+def finite_or_none(log_evidence: Tensor, usable: Tensor) -> Tensor:
+    """The log evidence, with `NO_EVIDENCE` for rows that are not usable or gave no number."""
+    return torch.where(usable & (log_evidence > NO_EVIDENCE), log_evidence, NO_EVIDENCE)
 
 
 class PosteriorNetwork(Part):
@@ -34,7 +45,7 @@ class PosteriorNetwork(Part):
         family: Family,
         bottleneck: Affine | None,
         decoder: Affine | None,
-        evidence: Evidence,
+        evidence: Evidence | WeightedSum,
         blend: tuple[float, float] | None = None,
         voter: Bank | None = None,
         verifier: Verifier | None = None,
@@ -45,20 +56,25 @@ class PosteriorNetwork(Part):
         self.blend, self.voter, self.verifier = blend, voter, verifier
 
     def forward(self, reading: Reading, with_votes: bool = True) -> tuple[Tensor, Tensor]:
-        """The family's estimate, and the (...) log evidence."""
+        """The estimate χ(x) and the (...) log n(x), of which `family.posterior` makes the update."""
         reading, usable = self._readable(reading)
         outputs, views = self.outputs(reading, with_votes)
-        log_evidence = self.evidence.forward(views)
-        usable = usable & (log_evidence > NO_EVIDENCE)
-        return self.family.link(outputs), torch.where(usable, log_evidence, NO_EVIDENCE)
+        return self.family.link(outputs), finite_or_none(self.log_evidence(views), usable)
+
+    def log_evidence(self, views: Views) -> Tensor:
+        """log n = log N + log p(z)."""
+        z = self.evidence.encode(views)
+        log_density: Tensor = self.evidence.flow(z)
+        return self.evidence.log_budget + log_density
 
     def outputs(self, reading: Reading, with_votes: bool = True) -> tuple[Tensor, Views]:
         """The decoder's outputs blended with any votes, and the views that the evidence needs."""
-        z = self.encode(reading.latent)
-        outputs = self.decode(z, reading.logits)
-        views = self.evidence.views(z, reading.logits, reading.layers)
+        latent = self.narrowed(reading.latent)
+        outputs = self.decode(latent, reading.logits)
+        logits = outputs if self.family.strata else reading.logits
+        views = self.evidence.views(latent, logits, reading.layers)
         if self.blend and with_votes:
-            near = views.near if self.voter is None else self.voter.forward(z, reading.layers)
+            near = views.near if self.voter is None else self.voter.forward(latent, reading.layers)
             assert near.votes is not None
             outputs = self.blend[0] * outputs + self.blend[1] * vote_logits(near.votes)
         return outputs, views
@@ -86,7 +102,8 @@ class PosteriorNetwork(Part):
         log_odds = self.verifier.forward(views, scores_of_logits(logits))[:, 0]
         return with_chance_of_right(logits / self.family.log_spread.exp(), log_odds)
 
-    def encode(self, latent: Tensor) -> Tensor:
+    def narrowed(self, latent: Tensor) -> Tensor:
+        """The backbone's latent, after the bottleneck of the paper's recipe."""
         return latent if self.bottleneck is None else self.bottleneck.forward(latent)
 
     def decode(self, z: Tensor, logits: Tensor | None) -> Tensor:
@@ -107,7 +124,8 @@ class PosteriorNetwork(Part):
 
     def blank(self, *rows: int) -> Reading:
         """A reading of zeros, with all that this network reads."""
-        like, decoded = self.evidence.offset, 0 if self.decoder is None else len(self.decoder.bias)
+        like = self.evidence.log_budget
+        decoded = 0 if self.decoder is None else len(self.decoder.bias)
         kept = sum(self.family.stages) - decoded
         logits = like.new_zeros(*rows, kept) if kept else None
         layers = None
@@ -119,7 +137,7 @@ class PosteriorNetwork(Part):
     def _readable(self, reading: Reading) -> tuple[Reading, Tensor]:
         """The reading in the head's dtype with non-finite rows zeroed, and a mask of the finite ones."""
         limits.check_same_width(reading.latent.shape[-1], self.width)
-        dtype = self.evidence.offset.dtype
+        dtype = self.evidence.log_budget.dtype
         latent, logits, layers = reading.latent.to(dtype), reading.logits, reading.layers
         usable = length(latent, keepdim=True) < MAX_FEATURE
         if logits is not None:

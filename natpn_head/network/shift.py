@@ -8,11 +8,17 @@ from torch import Tensor, nn
 from natpn_head.basics.part import Part
 from natpn_head.density import Density
 from natpn_head.density.latent_map import LatentMap
+from natpn_head.density.neighbourhood import Neighbourhood
+from natpn_head.density.reductions import length
 from natpn_head.network.posterior import NO_EVIDENCE
 
 
 class ShiftSignal(Part):
-    """An input is as unusual as its most unusual group of statistics."""
+    """Each group of statistics is whitened, and scored against the training rows' own.
+
+    With `adds_up`, groups that are each a little unusual count together. Without it, as in heads
+    of formats 1 and 2, only the most unusual one counts.
+    """
 
     name = "shift"
     centres: Tensor
@@ -22,12 +28,14 @@ class ShiftSignal(Part):
         self,
         names: list[str],
         maps: Iterable[LatentMap],
-        densities: Iterable[Density],
+        densities: Iterable[Density | Neighbourhood],
         centres: Tensor,
         scales: Tensor,
+        adds_up: bool = False,
     ) -> None:
         super().__init__()
         self.names, self.maps, self.densities = names, nn.ModuleList(maps), nn.ModuleList(densities)
+        self.adds_up = adds_up
         self.keep(centres=centres, scales=scales)
 
     def forward(self, statistics: Mapping[str, Tensor]) -> Tensor:
@@ -36,10 +44,11 @@ class ShiftSignal(Part):
         return torch.where(score > NO_EVIDENCE, score, NO_EVIDENCE)
 
     def terms(self, statistics: Mapping[str, Tensor]) -> Tensor:
-        """(B, groups) log densities."""
+        """(B, groups) scores; higher is more usual."""
         parts = zip(self.names, self.maps, self.densities, strict=True)
         dtype = self.scales.dtype
         return torch.stack([p(whiten(statistics[name].to(dtype))) for name, whiten, p in parts], -1)
 
     def join(self, terms: Tensor) -> Tensor:
-        return ((terms - self.centres) / self.scales).amin(-1)
+        own = (terms - self.centres) / self.scales
+        return -length(own.clamp(max=0)) if self.adds_up else own.amin(-1)

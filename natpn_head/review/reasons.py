@@ -20,6 +20,8 @@ SHIFTS = {
     "input": "Its form, such as length, colour or loudness, is unusual",
     "early layer": "Its texture or style, as the first layers see it, is unusual",
     "detail": "Its sharpness or fine detail is unusual",
+    "tone": "Its brightness, contrast or tint is unusual",
+    "grain": "Its grain is unusual, as after noise, stripes or compression",
 }
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from natpn_head.evidence import WeightedSum
 from natpn_head.saving.schema import FORMAT_VERSION, Record
 from natpn_head.state import FitState
 
@@ -140,8 +141,8 @@ def _shift(old: Record) -> Record:
 def migrate_state_dict(saved: dict[str, Tensor], prefix: str, state: FitState) -> None:
     """Edits a user's own `state_dict` from an earlier release, so that it loads into `state`.
 
-    Of one from the time of format 1, only what a loop can train is taken. The rest stays as it is
-    now, and `refresh` fits it again.
+    Where its evidence is of another kind than the state's, only what a loop can train is taken. The
+    rest stays as it is now, and `refresh` fits it again.
     """
     calibration = f"{prefix}calibration."
     for before, name in NAMES_IN_2.items():
@@ -149,7 +150,10 @@ def migrate_state_dict(saved: dict[str, Tensor], prefix: str, state: FitState) -
             saved[calibration + name] = saved.pop(calibration + before)
     if state.calibration.keys is not None and f"{calibration}signals" in saved:
         saved.setdefault(f"{calibration}keys", state.calibration.keys)
-    if f"{prefix}network.evidence.length_range" not in saved:
+    is_sum = f"{prefix}network.evidence.weights" in saved
+    if f"{prefix}network.evidence.length_range" not in saved and (
+        not is_sum or isinstance(state.network.evidence, WeightedSum)
+    ):
         return
     old = {
         name.removeprefix(prefix): saved.pop(name)
@@ -159,5 +163,6 @@ def migrate_state_dict(saved: dict[str, Tensor], prefix: str, state: FitState) -
     taken = ("network.decoder.", "network.bottleneck.", "network.family.")
     for name, own in state.state_dict(keep_vars=True).items():
         is_taken = own.requires_grad or name.startswith(taken)
-        earlier = name.replace("terms.0.density.", "densities.latent.")
-        saved[prefix + name] = old.get(earlier, own) if is_taken else own
+        in_2 = name.replace("evidence.flow.", "evidence.terms.0.density.")
+        in_1 = in_2.replace("terms.0.density.", "densities.latent.")
+        saved[prefix + name] = old.get(in_2, old.get(in_1, own)) if is_taken else own

@@ -95,8 +95,8 @@ def _contradiction(state: FitState, saved: schema.Head) -> str | None:
     family, calibration = network.family, state.calibration
     reading = network.blank(1)
     try:
-        outputs: Tensor = network.decode(network.encode(reading.latent), reading.logits)
-        network.score(reading)
+        outputs: Tensor = network.decode(network.narrowed(reading.latent), reading.logits)
+        log_evidence = network.score(reading).log_evidence
     except (RuntimeError, AssertionError, ValueError):
         return "sizes"
     keeps_classifier = isinstance(saved, schema.Model) and saved.backbone.options["keep_classifier"]
@@ -105,6 +105,7 @@ def _contradiction(state: FitState, saved: schema.Head) -> str | None:
         "classes": len(set(labels.classes)) == len(labels.classes) == family.classes,
         "targets": family.shape == type(family)(labels.shape, family.classes).shape,
         "outputs": outputs.shape[-1] == sum(family.stages),
+        "evidence": log_evidence.shape == (1,),
         "number of outputs": (reading.logits is not None) == keeps_classifier,
         "width": len(state.sketching) == network.width,
         "signals": sum(width for _, width in calibration.signal_widths)

@@ -127,10 +127,8 @@ def stray_source(
     """The inputs given as `unfamiliar`. Raises if the recipe cannot learn from them."""
     if unfamiliar is None:
         return None
-    if recipe_for(context).trains_density or context.settings.budget != "calibrated":
-        raise ValueError(
-            "One normalized density cannot learn from unfamiliar; use the default config."
-        )
+    if recipe_for(context).trains_density:
+        raise ValueError("The paper's recipe cannot learn from unfamiliar; use the default config.")
     return encoder.source(unfamiliar, columns)
 
 

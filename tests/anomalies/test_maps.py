@@ -196,3 +196,16 @@ def test_a_random_flip_is_named():
     flipping = transforms.Compose([transforms.RandomHorizontalFlip(), squashed])
     with pytest.warns(UserWarning, match="it is random"):
         assert fitted(timm_model(), flipping).predict(part(99)).anomaly_map
+
+
+def test_a_transformers_patches_are_the_sum_of_its_middle_blocks_with_huge_tokens_cut():
+    vit = timm_model("test_vit3", img_size=SIDE, patch_size=8, depth=12)
+    adapter = natpn.attach(vit, "anomaly").fit(parts(24), **QUIET)._adapter
+    pixels = torch.randn(2, 3, SIDE, SIDE)
+    pixels[:, :, :8, :8] *= 1000
+    with torch.no_grad():
+        ours = adapter.read({"x": pixels}, False, False).patches.flatten(1, 2)
+        blocks = vit.forward_intermediates(pixels, output_fmt="NLC", intermediates_only=True)
+    theirs = sum(blocks[3:10])
+    torch.testing.assert_close(ours[:, 1:], theirs[:, 1:], atol=1e-3, rtol=1e-3)
+    assert (ours[:, 0].norm(dim=1) < 0.1 * theirs[:, 0].norm(dim=1)).all()

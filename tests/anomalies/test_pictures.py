@@ -18,6 +18,7 @@ from samples import QUIET, sentences, share, text_model, tokenizer
 import natpn_head as natpn
 from natpn_head.cli import main
 from natpn_head.fitting.gathering import patch_pool
+from natpn_head.fitting.recipes import good_examples
 
 GOOD, FRESH = parts(60), parts(150, 1000)
 BAD = parts(12, 2000, spot=(0.7, 0.3))
@@ -205,7 +206,7 @@ def test_the_command_line_on_one_column(tmp_path, monkeypatch, capsys):
     assert share(natpn.load("head").predict(sentences(40, ("space",), 1)[0]), "accept") > 0.7
 
 
-def test_the_whole_picture_leads_where_good_pictures_are_varied(original):
+def test_the_whole_picture_leads_where_good_pictures_are_varied(monkeypatch):
     def onset(spread):
         """Of a head whose latents and patches both scatter so much around one pattern."""
 
@@ -223,6 +224,12 @@ def test_the_whole_picture_leads_where_good_pictures_are_varied(original):
         rows = torch.randn(16, 128) + spread * torch.randn(30, 16, 128)
         model = natpn.NatPNModel(Given(torch.nn.Identity(), task="anomaly"), "anomaly", None)
         assert model.fit(rows, **QUIET).predict(rows[:1]).anomaly_map[0].shape == (4, 4)
-        return model._head.network.patches.onset
+        return onsets[-1]
 
-    assert onset(2.0) < 0 < onset(0.2) == original._head.network.patches.onset
+    onsets, led_by_patches = [], good_examples._led_by_patches
+    monkeypatch.setattr(
+        good_examples,
+        "_led_by_patches",
+        lambda *given: onsets.append(given[2]) or led_by_patches(*given),
+    )
+    assert onset(2.0) < 0 < onset(0.2)

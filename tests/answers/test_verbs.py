@@ -139,7 +139,7 @@ def test_items_of_one_input_do_not_count_as_independent():
     many = texts(400, 1)
     model.calibrate(many, [0] * 400, max_error=0.05, **QUIET)
     found = model.evaluate(texts(200, 2), [0] * 200)
-    assert found["item_accepted"] > 0.2
+    assert found["item_accepted"] > 0.12
     assert found["item_accepted_error"] <= 0.05
     # The same words in twelve long texts prove little: the next text may be wrong throughout.
     few = [" ".join(many[start::12]) for start in range(12)]

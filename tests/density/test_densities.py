@@ -6,6 +6,7 @@ from samples import blobs
 from scipy import stats
 
 from natpn_head.density import FLOWS, Density
+from natpn_head.density.falling import FallingRadialLayer
 from natpn_head.density.mixture import Mixture
 from natpn_head.density.moments import Moments
 from natpn_head.evidence import BUDGETS
@@ -14,13 +15,9 @@ RANDOM = torch.default_generator
 
 
 def base_of(kind):
-    points, labels = blobs(90, 2, gap=3)
-    return {
-        "standard": lambda: Mixture.round(torch.zeros(1, 2), 1.0),
-        "classes": lambda: Mixture.fit(points, labels, 2, RANDOM),
-        "no classes": lambda: Mixture.fit(points / 2, 0 * labels, 1, RANDOM),
-        "kernels": lambda: Mixture.round(points, 0.2),
-    }[kind]()
+    if kind == "standard":
+        return Mixture.round(torch.zeros(1, 2), 1.0)
+    return Mixture.round(blobs(90, 2, gap=3)[0], 0.2)
 
 
 def disturbed(density):
@@ -31,7 +28,7 @@ def disturbed(density):
 
 
 @pytest.mark.parametrize("flow", FLOWS)
-@pytest.mark.parametrize("base", ["standard", "classes", "no classes", "kernels"])
+@pytest.mark.parametrize("base", ["standard", "kernels"])
 def test_integrates_to_one(flow, base):
     density = disturbed(Density(base_of(base)).with_layers(flow, 3, RANDOM))
     axis = torch.linspace(-28, 28, 561)
@@ -52,12 +49,20 @@ def test_a_layer_starts_as_the_identity_and_reports_its_jacobian(flow, width):
     torch.testing.assert_close(layer(z)[1], jacobian.slogdet().logabsdet, atol=1e-5, rtol=1e-4)
 
 
-def test_a_component_has_half_the_pooled_and_half_its_own_covariance():
-    z = torch.randn(200, 3) @ torch.randn(3, 3)
-    own = z.T.cov(correction=0).double()
-    truth = stats.multivariate_normal(z.mean(0), (own + own.diag().mean() * torch.eye(3)) / 2)
-    ours = Mixture.fit(z, torch.zeros(200, dtype=torch.long), 3, RANDOM)(z[:9])
-    assert ours.tolist() == pytest.approx(truth.logpdf(z[:9]), abs=1e-3)
+@pytest.mark.parametrize("seed", range(5))
+def test_falling_layers_report_their_jacobian_and_their_density_falls(seed):
+    torch.manual_seed(seed)
+    layers, z = [FallingRadialLayer(2 * torch.randn(3).double()) for _ in range(3)], torch.randn(5)
+    jacobian = torch.autograd.functional.jacobian(lambda x: layers[0](x)[0], z.double())
+    torch.testing.assert_close(layers[0](z.double())[1], jacobian.slogdet().logabsdet)
+    density = Density(Mixture.round(torch.zeros(1, 5), 1.0), layers).double()
+    assert (density(torch.logspace(-3, 3, 200).double()[:, None] * z).diff() < 0).all()
+
+
+def test_a_round_component_is_a_gaussian():
+    z, mean = torch.randn(9, 3), torch.randn(3)
+    truth = stats.multivariate_normal(mean, 0.7).logpdf(z)
+    assert Mixture.round(mean[None], 0.7)(z).tolist() == pytest.approx(truth, abs=1e-4)
 
 
 def test_merged_moments_equal_those_of_all_rows():

@@ -1,7 +1,8 @@
-"""The verbs on the pretend device. A new task or model is a row of `CASES`."""
+"""The verbs on the pretend device, or on a GPU. A new task or model is a row of `CASES`."""
 
 import contextlib
 import functools
+import os
 import tempfile
 import traceback
 from collections.abc import Callable
@@ -11,15 +12,19 @@ from typing import Any
 from unittest import mock
 
 import answerers
-import pretend
 import samples
 import torch
-from pretend import DEVICE
 from samples import assert_same, mlp, targets_for
 
 import natpn_head as natpn
 from natpn_head.fitting.estimating import decoder, spread
 from natpn_head.fitting.splitting import folds
+
+if os.environ.get("SWEEP_ON_GPU"):
+    pretend, DEVICE = None, torch.device("cuda", 0)
+else:
+    import pretend
+    from pretend import DEVICE
 
 ROWS = 60
 X = torch.randn(ROWS, 6, generator=torch.Generator().manual_seed(0))
@@ -106,7 +111,7 @@ CASES = {
     "features on the device": of_head(X.to(DEVICE), CLASSES.to(DEVICE), "predict calibrate"),
     "positions": of_head(X.view(-1, 3, 6), CLASSES.view(-1, 3), ANSWERS),
     "flow": of_head(X, CLASSES, "predict forward", flow_layers=1, latent_dim=4),
-    "embeddings": of_head(*samples.blobs(ROWS, 128), "predict", budget="normal"),
+    "embeddings": of_head(*samples.blobs(ROWS, 128), "predict", budget="normal", flow="maf"),
     "texts": of_text("Bert", "Model", TEXTS, TOPICS, f"{ANSWERS} {REVIEW} strays head joint"),
     "words": of_text("Bert", "Model", WORDS, [[w < "m" for w in ws] for ws in WORDS], "predict"),
     "decoder": of_text(
@@ -162,8 +167,8 @@ def export(model, x, y, folder):
         )
 
     # The graph is to be checked against the CPU, since a GPU's convolutions are less exact.
-    execute = pretend._execute
-    with mock.patch.object(pretend, "_execute", rounding):
+    execute = pretend and pretend._execute
+    with mock.patch.object(pretend, "_execute", rounding) if pretend else contextlib.nullcontext():
         model.export_onnx(folder / "model.onnx", x[:2])
     assert (folder / "model.onnx").exists()
 
@@ -236,7 +241,7 @@ def short_fits():
         mock.patch.multiple(decoder, **steps),
         mock.patch.object(decoder._Problem.solve, "__defaults__", (1,)),
         mock.patch.object(folds, "ENOUGH_HELD_OUT", 15),
-        mock.patch.multiple(spread, LEVELS=(), MAX_STEPS=2),
+        mock.patch.multiple(spread, MOST_RISES=0, MAX_STEPS=2),
     ):
         yield
 

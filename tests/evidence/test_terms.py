@@ -104,11 +104,65 @@ def weak_logits():
     return rows(200, 2.0), None, "classification", rows(300, 2.0), rows(300, 1.9)
 
 
+def beside_a_tight_class():
+    """As far from a tight class as the rows of a loose one are from each other."""
+
+    def rows(count, tight):
+        y = torch.arange(count) % 2
+        x = torch.randn(count, 60) * torch.where(y == 0, tight, 1.0)[:, None]
+        return Reading(latent=x + 6 * torch.eye(60)[0] * y[:, None]), y
+
+    (train, y), (strangers, theirs) = rows(400, 0.4), rows(600, 0.7)
+    return train, y.float(), "regression", rows(300, 0.4)[0], strangers.take(theirs == 0)
+
+
+def between_topics():
+    """No classes are given, so whitening shrinks the very directions that part the topics."""
+    train, _, task, test, strangers = of_classes(12, between_classes, gap=8.0, task="regression")
+    return train, train.latent[:, 0], task, test, strangers
+
+
+def in_a_faint_mix_of_columns():
+    """The classes differ only in the difference of two columns, among many noisy ones."""
+
+    def rows(levels):
+        x = torch.randn(len(levels), 48)
+        x[:, 1] = x[:, 0] + 0.3 * (levels + 0.1 * torch.randn(len(levels)))
+        return Reading(latent=x)
+
+    y = torch.arange(900) % 3
+    return rows(y[:600]), y[:600], "classification", rows(y[600:]), rows(y[600:] % 2 + 0.5)
+
+
+def a_little_longer():
+    def rows(count, factor):
+        x = blobs(count, WIDTH, 1, count)[0]
+        return Reading(latent=x * (0.3 * torch.randn(count, 1) + factor).exp())
+
+    train = rows(400, 0.0)
+    return train, train.latent[:, 0], "regression", rows(300, 0.0), rows(301, 0.5)
+
+
+def among_several_modes():
+    """Each class has many modes, so neither a linear decoder nor class means know its borders."""
+
+    def rows(count, seed):
+        x, modes = blobs(count, WIDTH, 20, seed, gap=9.0)
+        return Reading(latent=x * (1 - 2 * (torch.arange(count) // 20 % 2))[:, None]), modes
+
+    test = rows(300, 1)[0]
+    return *rows(800, 0), "classification", test, between_classes(test)
+
+
 CASES = {
+    "isolation": beside_a_tight_class,
+    "bearing": between_topics,
+    "discriminant": in_a_faint_mix_of_columns,
+    "size": a_little_longer,
     "closeness": a_hole_in_a_table,
     "alarm": lambda: of_classes(3, one_odd_layer),
     "cosine": a_new_direction,
-    "vote": lambda: of_classes(2, between_classes, gap=8.0),
+    "vote": among_several_modes,
     "subspace": amid_many_classes,
     "logits": weak_logits,
     "length": lambda: of_classes(3, longer),
@@ -116,7 +170,7 @@ CASES = {
 
 
 def test_every_term_has_a_case():
-    assert {*CASES, "strays", "latent"} == {term.name for term in evidence.TERMS}
+    assert {*CASES, "strays"} == {term.name for term in evidence.TERMS}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -126,13 +180,6 @@ def test_a_term_earns_its_place(name, monkeypatch):
     monkeypatch.setattr(cross_fitting, "TERMS", [t for t in evidence.TERMS if t.name != name])
     without = separation(fitted(train, labels, task), familiar, strangers)
     assert whole > without + 0.01, (whole, without)
-
-
-def test_the_latents_density_is_fitted_on_request():
-    x, y = blobs(200)
-    heads = [natpn.NatPNHead(config=natpn.HeadConfig(flow_layers=n, epochs=2)) for n in (None, 2)]
-    plain, flowing = (head.fit(x, y, **QUIET).predict(30 * x).log_evidence for head in heads)
-    assert (flowing < 5 * plain).all()  # a Gaussian's tail, where a log distance falls slowly
 
 
 def test_the_shares_are_those_that_the_script_gave():

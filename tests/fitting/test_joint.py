@@ -1,5 +1,7 @@
+import math
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import peft
@@ -25,6 +27,7 @@ from scipy import stats
 
 import natpn_head as natpn
 from natpn_head import HeadConfig
+from natpn_head.fitting.training.epochs import Trainer, held_up
 
 FAST = {"epochs": 16, "backbone_learning_rate": 0.01, "learning_rate": 0.01}
 
@@ -51,6 +54,31 @@ def test_training_the_backbone_beats_freezing_it(task, config):
     # The threshold is the second lowest of as few as 50 held-out rows.
     assert joint["false_alarms"] < stats.beta(2, 49).ppf(0.999)
     assert joint["coverage_90"] > 0.8
+
+
+def test_the_loss_reaches_the_backbone_through_a_density_that_follows_it(monkeypatch):
+    x, y = task_data("classification", 600)
+    losses, seen = Trainer._losses, []
+
+    def watched(trainer, reading, targets):
+        network = trainer._network
+        if reading.latent.requires_grad:
+            latent = reading.latent.detach().requires_grad_()
+            estimate, log_evidence = network(replace(reading, latent=latent))
+            posterior = network.family.posterior(
+                estimate.detach(), held_up(network.family, log_evidence)
+            )
+            loss = network.family.bayesian_loss(posterior, targets, 0.0).sum()
+            pull = torch.autograd.grad(loss, latent)[0].norm()
+            seen.append((float(pull), float(log_evidence.detach().median())))
+        return losses(trainer, reading, targets)
+
+    monkeypatch.setattr(Trainer, "_losses", watched)
+    config = HeadConfig(epochs=8, patience=8, backbone_learning_rate=0.01)
+    natpn.attach(mlp(), config=config).fit(x, y, train_backbone=True, **QUIET)
+    pulls, evidence = torch.tensor(seen[len(seen) // 2 :]).T
+    assert pulls.median() > 1e-3
+    assert evidence.median() > math.log(30 * 3)
 
 
 def test_only_the_last_blocks_train_and_they_are_saved(tmp_path):

@@ -96,11 +96,9 @@ def test_a_released_head_knows_no_locations_and_keeps_its_rows_beside_those_that
 def test_select_gives_the_inputs_that_hold_uncertain_items():
     head, (pool, _) = natpn.NatPNHead().fit(*grids(30, 0), **QUIET), grids(20, 1)
     pool[5, 1, 2] = pool[5, 0, :2].mean(0)
-    chosen = head.select(pool, 2, **QUIET).to_records()
-    least_sure = head.predict(pool).confidence.flatten().argsort()[:2]
-    expected = np.stack(np.unravel_index(least_sure, pool.shape[:3]), 1).tolist()
-    assert expected[0] == [5, 1, 2]
-    assert sorted([x["position"], *x["location"]] for x in chosen) == sorted(expected)
+    first, _ = head.select(pool, 2, **QUIET).to_records()
+    assert [first["position"], *first["location"]] == [5, 1, 2]
+    assert head.predict(pool).confidence.argmin() == np.ravel_multi_index((5, 1, 2), pool.shape[:3])
     assert sorted(head.select(pool, 99, **QUIET)) == list(range(20))
 
 

@@ -97,7 +97,9 @@ def test_a_released_anomaly_head_gives_its_recorded_maps_and_can_learn():
     assert model.update(pictures, **QUIET).predict(pictures).log_evidence[1] > p.log_evidence[1]
 
 
-@pytest.mark.parametrize(("version", "fitted_again"), [(1, False), (1, True), (2, False)])
+@pytest.mark.parametrize(
+    ("version", "fitted_again"), [(1, False), (1, True), (2, False), (2, True)]
+)
 def test_a_released_state_dict_loads(version, fitted_again):
     model = natpn.load(ROOT / f"format-{version}" / "text")
     if fitted_again:

@@ -242,7 +242,7 @@ def test_a_full_disk_is_an_os_error_that_names_the_folder(saved):
         ("head.network.width", "8"),
         ("head.network.family.classes", 4),
         ("head.network.decoder", None),
-        ("head.network.evidence.weights", {"tensor": "sketching"}),
+        ("head.network.evidence.gaps.weights", {"tensor": "sketching"}),
         ("head.calibration.signal_widths", [["evidence", 1]]),
         ("memory.classes", 2),
         ("task", "regression"),

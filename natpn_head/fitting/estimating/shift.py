@@ -1,26 +1,23 @@
 """Cross-fits the shift signal."""
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
 from natpn_head.data.rows import Table, statistics_of
-from natpn_head.density import Density
-from natpn_head.density.clusters import clusters
 from natpn_head.density.latent_map import LatentMap, column_scales
-from natpn_head.density.mixture import Mixture
 from natpn_head.density.moments import Moments
+from natpn_head.density.neighbourhood import NearestSpacing
 from natpn_head.fitting.splitting.folds import Folds
 from natpn_head.network import ShiftSignal
 
-# A shift breaks the statistics' correlations, so their small eigenvalues must stay small.
-SHRINKAGE = 0.005
-# Wider statistics get one Gaussian; narrower ones a mixture with full covariances.
-MAX_MIXTURE_WIDTH = 16
-TAIL_QUANTILE = 0.02
+SHRINKAGE = 0.1
+# Rare, varied pictures would use up the false alarms if distances were not judged by the spacing.
+SPACING_POWER = 0.7
+TAIL_QUANTILE, LEAST_SCALE = 0.02, 0.2
 
 
 def fit_shift(
-    table: Table, folds: Folds, random: Generator, device: torch.device
+    table: Table, folds: Folds, device: torch.device
 ) -> tuple[ShiftSignal | None, Tensor | None]:
     """Fits the shift signal without each fold. Gives the first fold's, and the out-of-fold scores.
 
@@ -31,30 +28,21 @@ def fit_shift(
     }
     if not statistics or not folds.count:
         return None, None
-    signals = [
-        _fit({n: x[rows] for n, x in statistics.items()}, random) for rows in folds.training()
-    ]
+    signals = [_fit({n: x[rows] for n, x in statistics.items()}) for rows in folds.training()]
     each = torch.stack([signal.terms(statistics) for signal in signals]).cpu()
     terms, signal = folds.pick(each)[folds.scored], signals[0].cpu()
     signal.centres, low = terms.quantile(torch.tensor([0.5, TAIL_QUANTILE]), dim=0)
-    signal.scales = (signal.centres - low).clamp(min=1.0)
+    signal.scales = (signal.centres - low).clamp(min=LEAST_SCALE)
     return signal, signal.join(terms)
 
 
-def _fit(statistics: dict[str, Tensor], random: Generator) -> ShiftSignal:
-    """Fits a whitening and a small Gaussian mixture to each named group of statistics."""
-    maps, densities = [], []
+def _fit(statistics: dict[str, Tensor]) -> ShiftSignal:
+    """Whitens each named group of statistics, and remembers some of its rows."""
+    maps, neighbourhoods = [], []
     for values in statistics.values():
-        together = torch.zeros(len(values), dtype=torch.long)
+        moments = Moments.of(values, torch.zeros(len(values), dtype=torch.long), 1)
         shrinkage = min(SHRINKAGE + 0.1 * values.shape[1] / len(values), 0.5)
-        maps.append(
-            LatentMap.fit(Moments.of(values, together, 1), column_scales(values), shrinkage)
-        )
-        w = maps[-1](values)
-        if w.shape[1] <= MAX_MIXTURE_WIDTH:
-            densities.append(Density(Mixture.fit(w, clusters(w, random), w.shape[1], random)))
-        else:
-            densities.append(Density(Mixture.round(0 * w[:1], 1.0)))
-    return ShiftSignal(
-        list(statistics), maps, densities, torch.zeros(len(maps)), torch.ones(len(maps))
-    )
+        maps.append(LatentMap.fit(moments, column_scales(values), shrinkage))
+        neighbourhoods.append(NearestSpacing.fit(maps[-1](values), SPACING_POWER))
+    ones = torch.ones(len(maps))
+    return ShiftSignal(list(statistics), maps, neighbourhoods, 0 * ones, ones, adds_up=True)

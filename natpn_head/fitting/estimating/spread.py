@@ -9,28 +9,23 @@ from natpn_head.families import Family
 from natpn_head.fitting.estimating.decoder import smoothed_mean
 
 COARSE_STEP, MAX_STEPS = 1.0, 24
-# Where targets are nearly free of noise, even a 0.1% share of the prior spoils predictions.
-# Evidence is then raised by a factor, if that gains this many nats on held-out rows.
-LEVELS, MIN_LEVEL_GAIN = (200.0, 6000.0, 200_000.0), 0.05
-# The prior blurs a number more than it does a class, so numbers always get this much.
-LEAST_LEVEL = 5.0
+# The prior blurs a number more than a class, most where the targets are nearly free of noise. So
+# their budget rises by this factor, as long as each rise gains so many nats on held-out rows.
+RISE, MIN_GAIN, MOST_RISES = 5.0, 0.003, 8
 
 
-def fit_level_and_spread(
+def fit_rise_and_spread(
     family: Family, outputs: Tensor, targets: Tensor, relative_evidence: Tensor
 ) -> tuple[float, float]:
-    """Fits the spread. Gives the log of the factor to raise all evidence by, and the log loss."""
-    least = 0.0 if family.tempered else math.log(LEAST_LEVEL)
-    if not len(targets):
-        return least, 0.0
-    best = (least, fit_spread(family, outputs, targets, relative_evidence + least))
-    for level in () if family.tempered else map(math.log, LEVELS):
-        before = family.log_spread
-        loss = fit_spread(family, outputs, targets, relative_evidence + level)
-        if loss > best[1] - MIN_LEVEL_GAIN:
+    """Fits the spread. Gives the log of the factor to raise the budget by, and the log loss."""
+    best = (0.0, fit_spread(family, outputs, targets, relative_evidence))
+    for _ in range(0 if family.tempered else MOST_RISES):
+        before, rise = family.log_spread, best[0] + math.log(RISE)
+        loss = fit_spread(family, outputs, targets, relative_evidence + rise)
+        if not loss < best[1] - MIN_GAIN:
             family.log_spread = before
             break
-        best = (level, loss)
+        best = (rise, loss)
     return best
 
 

@@ -24,12 +24,11 @@ class JudgedAnswers(EvidenceOnly):
     def candidates(self, families: list[Family], folds: Folds) -> list[Candidate]:
         # Means of unit vectors are an embedding, however narrow or uneven they are.
         crossed = cross_fit(replace(self._placed, unit=True), folds, self.context)
-        level = float(families[0].log_prior_evidence)
-        evidence = crossed.evidence.replace(offset=crossed.evidence.offset + level)
+        evidence, log_evidence = crossed.evidence(families[0], self.context)
         of_wholes, outputs = verified_wholes(self.sample, folds, self.context.random)
         width, of_parts = self.sample.table.latent.shape[1], self._of_parts(folds)
         network = AnswerNetwork(width, families[0], evidence, of_wholes, of_parts)
-        return [Candidate(network, outputs[folds.scored], crossed.log_evidence + level, 0.0)]
+        return [Candidate(network, outputs[folds.scored], log_evidence, 0.0)]
 
     def _of_parts(self, folds: Folds) -> Verifier | None:
         """The verifier of the parts, each of which is held out with its input."""

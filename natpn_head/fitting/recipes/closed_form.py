@@ -1,4 +1,4 @@
-"""The default recipe: convex decoders and closed-form evidence, cross-fitted."""
+"""The default recipe: convex decoders, and a flow on the gaps of a cross-fitted encoder."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from natpn_head.density.bank import stacked_views
+from natpn_head.evidence import Evidence
 from natpn_head.families import Family
-from natpn_head.fitting.estimating.cross_fitting import cross_fit
+from natpn_head.fitting.estimating.cross_fitting import CrossFit, Decoded, cross_fit
 from natpn_head.fitting.estimating.decoder import Design, fit_decoders, tempered_loss
-from natpn_head.fitting.estimating.spread import fit_level_and_spread, fit_spread
+from natpn_head.fitting.estimating.spread import fit_rise_and_spread, fit_spread
 from natpn_head.fitting.estimating.standard_error import standard_error_of
 from natpn_head.fitting.estimating.verifier import fit_verifier
 from natpn_head.fitting.gathering.sample import Sample
@@ -45,7 +46,10 @@ class ClosedForm(Recipe):
         sample, design = self._placed, Design(self._placed)
         fitted = [fit_decoders(f, design, sample, folds, self.context.random) for f in families]
         del design
-        crossed, candidates = cross_fit(sample, folds, self.context), []
+        decoded, first = None, fitted[0]
+        if sample.classes and first.final is not None:
+            decoded = Decoded(first.outputs, first.final.forward)
+        crossed, candidates = cross_fit(sample, folds, self.context, decoded), []
         for family, decoders in zip(families, fitted, strict=True):
             decoder, outputs, blend = decoders.final, decoders.outputs[folds.scored], None
             halves = decoders.halves
@@ -57,8 +61,9 @@ class ClosedForm(Recipe):
                 if halves is not None and crossed.half_votes is not None:
                     halves = rest * halves + weight * crossed.half_votes
             width = sample.table.latent.shape[1]
-            network = PosteriorNetwork(width, family, None, decoder, crossed.evidence, blend)
-            candidate = self._levelled(network, outputs, crossed.log_evidence, folds)
+            evidence, log_evidence, log_loss = self._budgeted(crossed, family, outputs, folds)
+            network = PosteriorNetwork(width, family, None, decoder, evidence, blend)
+            candidate = Candidate(network, outputs, log_evidence, log_loss)
             if halves is not None:
                 standard_error = standard_error_of(family, halves, outputs, candidate.log_evidence)
                 candidate = replace(candidate, standard_error=standard_error)
@@ -71,9 +76,10 @@ class ClosedForm(Recipe):
             outputs = trained.to(self.context.device).outputs(rows)[0].cpu()
             trained.cpu()
         crossed, spread = cross_fit(self._placed, folds, self.context), trained.family.log_spread
+        evidence, log_evidence, log_loss = self._budgeted(crossed, trained.family, outputs, folds)
         # The votes are part of the decoder, so they stay with the bank that gave them.
-        network = trained.replace(evidence=crossed.evidence, voter=trained.voting_bank())
-        candidate = self._levelled(network, outputs, crossed.log_evidence, folds)
+        network = trained.replace(evidence=evidence, voter=trained.voting_bank())
+        candidate = Candidate(network, outputs, log_evidence, log_loss)
         trained.family.log_spread = spread
         if network.verifier is None:
             return self._verified(candidate, folds)
@@ -88,6 +94,12 @@ class ClosedForm(Recipe):
         if network.family.tempered and self.sample.table.logits is None:
             network.family.log_spread += math.log(SOFTENING)
         return network
+
+    def following(self, family: Family) -> Evidence:
+        """Evidence for the latents of a backbone in training, scaled on a quarter of the inputs."""
+        places = self.sample.table.owners.unique(return_inverse=True)[1]
+        folds = Folds((places % 4 == 0).long() - 1, int(places.max() > 0))
+        return cross_fit(self._placed, folds, self.context).evidence(family, self.context)[0]
 
     def _verified(self, candidate: Candidate, folds: Folds) -> Candidate:
         """Gives a kept classifier of whole inputs a verifier, if it errs often enough to learn where."""
@@ -115,21 +127,26 @@ class ClosedForm(Recipe):
             candidate, network=network.replace(verifier=verifier), outputs=estimate * spread
         )
 
-    def _levelled(
-        self, network: PosteriorNetwork, outputs: Tensor, log_evidence: Tensor, folds: Folds
-    ) -> Candidate:
-        """Completes a candidate: fits its family's spread, and its evidence's level against the prior's."""
-        family, table, log_loss, level = network.family, self.sample.table, 0.0, 0.0
-        labelled = (table.labelled & folds.held)[folds.scored]
+    def _budgeted(
+        self, crossed: CrossFit, family: Family, outputs: Tensor, folds: Folds
+    ) -> tuple[Evidence, Tensor, float]:
+        """Fits the flow, the budget and the family's spread.
+
+        Gives the evidence, with the log evidence and the log loss of the scored rows.
+        """
+        evidence, log_evidence = crossed.evidence(family, self.context)
+        table = self.sample.table
+        if not (labelled := (table.labelled & folds.held)[folds.scored]).any():
+            return evidence, log_evidence, 0.0
         rows = (outputs[labelled], table.targets[folds.scored][labelled])
-        if self.context.settings.budget == "calibrated":
-            level, log_loss = fit_level_and_spread(family, *rows, log_evidence[labelled])
-            level += float(family.log_prior_evidence)
-        elif labelled.any():
-            log_loss = fit_spread(family, *rows, log_evidence[labelled] - family.log_prior_evidence)
-        evidence = network.evidence.replace(offset=network.evidence.offset + level)
-        return Candidate(
-            network.replace(evidence=evidence), outputs, log_evidence + level, log_loss
+        relative = log_evidence[labelled] - family.log_prior_evidence
+        if self.context.settings.budget != "calibrated":
+            return evidence, log_evidence, fit_spread(family, *rows, relative)
+        rise, log_loss = fit_rise_and_spread(family, *rows, relative)
+        return (
+            evidence.replace(log_budget=evidence.log_budget + rise),
+            log_evidence + rise,
+            log_loss,
         )
 
 

@@ -18,5 +18,5 @@ class EvidenceOnly(ClosedForm):
     def check(cls, settings: Settings, trains_backbone: bool) -> None:
         if trains_backbone:
             cls.refuse("train_backbone")
-        if settings.recipe != "default" or settings.budget != "calibrated":
-            cls.refuse("the paper's recipe or budget")
+        if settings.recipe != "default":
+            cls.refuse("the paper's recipe")

@@ -1,6 +1,6 @@
 """The recipe of task="anomaly": the default's evidence without a decoder, and that of patches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -9,11 +9,12 @@ from torch import Tensor
 from natpn_head.data.rows import Patches
 from natpn_head.density.latent_map import directions
 from natpn_head.density.moments import tame_deviation
-from natpn_head.evidence.patches import WORST, PatchEvidence, strangeness, worst
-from natpn_head.evidence.scale import slope_and_offset
+from natpn_head.evidence.gaps import Gaps
+from natpn_head.evidence.patches import WHOLE_WEIGHT, WORST, PatchMap, WorstPatches, worst
 from natpn_head.families import Family
 from natpn_head.families.no_target import no_target
-from natpn_head.fitting.estimating.cross_fitting import cross_fit
+from natpn_head.fitting.estimating.cross_fitting import CrossFit, cross_fit
+from natpn_head.fitting.estimating.shares import TERM_NAMES
 from natpn_head.fitting.gathering.patch_pool import Memories, condensed, ranks_from_farthest
 from natpn_head.fitting.gathering.sample import Sample
 from natpn_head.fitting.recipes.base import Candidate
@@ -24,10 +25,10 @@ from natpn_head.network.anomaly import AnomalyNetwork
 
 # Good examples lie around their own mean, so their directions from it are only noise. Nor can they
 # show which view matters. `anomalies.py --only choices` tries other shares for the latent's view.
-FIXED_SHARES = {"closeness": 1.0, "alarm": 0.0, "cosine": 0.0}
+SHARES = dict.fromkeys(TERM_NAMES, 0.0) | {"closeness": 1.0}
 LATENT_SHARE = 0.7
-# Of the log distance of the worst patches, and of the log evidence of the whole.
-LEAST_DEVIATIONS = (0.02, 0.5)
+# Of the log distance of the worst patches, and of the closeness of the whole.
+LEAST_DEVIATIONS = (0.02, 0.3)
 # A map's 1 is the worst patch of the good picture at this quantile.
 MAP_QUANTILE = 0.95
 # Where good pictures are alike, the whole must not drown a small defect. Where they are as varied
@@ -43,21 +44,22 @@ class GoodExamples(EvidenceOnly):
     refuse = staticmethod(no_target)
 
     def candidates(self, families: list[Family], folds: Folds) -> list[Candidate]:
-        crossed = cross_fit(self._placed, folds, self.context, FIXED_SHARES, LATENT_SHARE)
-        log_evidence, evidence, kept = crossed.log_evidence, None, None
+        crossed = cross_fit(self._placed, folds, self.context, None, SHARES, LATENT_SHARE)
+        patch_map = kept = None
         if self.sample.patches is not None:
-            evidence, log_evidence, kept = self._with_patches(folds.or_by_row(), log_evidence)
+            crossed, patch_map, kept = self._with_patches(folds.or_by_row(), crossed)
+        evidence, log_evidence = crossed.evidence(families[0], self.context)
         width, nothing = self.sample.table.latent.shape[1], torch.zeros(len(log_evidence), 0)
-        network = AnomalyNetwork(width, families[0], crossed.evidence, evidence)
+        network = AnomalyNetwork(width, families[0], evidence, patch_map)
         return [Candidate(network, nothing, log_evidence, 0.0, patches=kept)]
 
     def around(self, trained: PosteriorNetwork, folds: Folds) -> Candidate:
         return self.best(folds)
 
-    def _with_patches(self, folds: Folds, whole: Tensor) -> tuple[PatchEvidence, Tensor, Patches]:
-        """Fits the evidence of patches, and joins it with that of the `whole` pictures.
+    def _with_patches(self, folds: Folds, crossed: CrossFit) -> tuple[CrossFit, PatchMap, Patches]:
+        """Adds the gap of a picture's worst patches to those of the picture as a whole.
 
-        Also gives the scored pictures' log evidence, and the patches to remember.
+        Also gives what measures the patches, and the patches to remember.
         """
         patches = self.sample.patches
         assert patches is not None
@@ -67,16 +69,11 @@ class GoodExamples(EvidenceOnly):
         if (is_unseen := distances.isnan()).any():
             distances[is_unseen] = memories.distances(memory, is_unseen)
         largest = largest_per_row(self.sample, distances)[folds.scored]
-        both = torch.stack([worst(largest), whole], 1)
-        # Few pictures say little of how much the next will differ.
-        least = torch.tensor(LEAST_DEVIATIONS) * (1 + 10 / len(both))
-        usual = torch.stack([both.median(0).values, tame_deviation(both).maximum(least)], 1)
         onset = float(np.interp(self._variety(distances, memories), VARIETIES, ONSETS))
-        strange = strangeness(both[:, 0], whole, usual, onset)
-        scale = torch.stack(slope_and_offset(-strange, int(self.sample.totals().sum())))
-        map_unit = largest[:, 0].quantile(MAP_QUANTILE)
-        evidence = PatchEvidence(memory.cpu(), usual, map_unit, scale, onset)
-        return evidence, scale[1] - scale[0] * strange, condensed(patches, distances, members)
+        scores = torch.cat([-worst(largest)[:, None], crossed.scores], 1)
+        crossed = replace(crossed, gaps=_led_by_patches(crossed.gaps, scores, onset), scores=scores)
+        patch_map = PatchMap(memory.cpu(), largest[:, 0].quantile(MAP_QUANTILE))
+        return crossed, patch_map, condensed(patches, distances, members)
 
     def _variety(self, distances: Tensor, memories: Memories) -> float:
         """How varied the good pictures are, from 0 for copies upwards.
@@ -85,6 +82,21 @@ class GoodExamples(EvidenceOnly):
         """
         spread = directions(self.sample.table.latent).var(0, correction=0).sum()
         return float(spread * distances.median().square() / (memories.variance + 1e-20))
+
+
+def _led_by_patches(whole: Gaps, scores: Tensor, onset: float) -> Gaps:
+    """Puts the worst patches' gap first. Closeness, which is next, is heard `onset` deviations out."""
+    # Few pictures say little of how much the next will differ.
+    least = torch.tensor(LEAST_DEVIATIONS) * (1 + 10 / len(scores))
+    of_patches, of_whole = tame_deviation(scores[:, :2]).maximum(least)
+    centres = torch.stack([scores[:, 0].median(), whole.centres[0] - onset * of_whole])
+    units = torch.cat([of_patches[None], of_whole[None], whole.units[1:]])
+    units[1] /= WHOLE_WEIGHT
+    centres, weights = (
+        torch.cat([centres, whole.centres[1:]]),
+        torch.cat([torch.ones(1), whole.weights]),
+    )
+    return Gaps([WorstPatches(), *whole.terms], centres, units, weights, whole.width)
 
 
 def worst_of_each(sample: Sample, folds: Folds, device: torch.device) -> Tensor:

@@ -6,16 +6,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from natpn_head.basics.notices import warn
 from natpn_head.basics.settings import Settings
 from natpn_head.density import Density
 from natpn_head.density.affine import Affine
 from natpn_head.density.descent import descend
 from natpn_head.density.latent_map import column_scales
 from natpn_head.density.mixture import Mixture
-from natpn_head.evidence import BUDGETS, Evidence
-from natpn_head.evidence.latent import LatentDensity
-from natpn_head.evidence.scale import weighed
+from natpn_head.evidence import BUDGETS, Evidence, WeightedSum
 from natpn_head.families import Family
+from natpn_head.fitting.estimating.flow import log_budget_of
 from natpn_head.fitting.estimating.spread import fit_spread
 from natpn_head.fitting.recipes.base import Candidate, Recipe
 from natpn_head.fitting.recipes.closed_form import ClosedForm
@@ -34,6 +34,14 @@ PARTS = 8
 
 class Paper(Recipe):
     trains_density = True
+
+    @classmethod
+    def check(cls, settings: Settings, trains_backbone: bool) -> None:
+        if not trains_backbone:
+            warn(
+                "The paper's recipe detects unfamiliar inputs poorly on a frozen backbone, often "
+                "no better than chance. Use the default, HeadConfig(), or train the backbone too."
+            )
 
     def folds(self) -> Folds:
         """One held-out fold for the thresholds, and another to stop training on."""
@@ -69,11 +77,13 @@ class Paper(Recipe):
         rows = self.sample.table.take(folds.scored)
         with torch.no_grad():
             outputs, views = trained.outputs(rows)
-            if settings.budget == "calibrated":
-                scores, count = trained.evidence.scores(views), int(self.sample.totals().sum())
-                trained.evidence = weighed(trained.evidence, scores, {}, count)[0]
-                trained.evidence.offset += family.log_prior_evidence
-            log_evidence = trained.evidence(views)
+            log_density, count = (
+                trained.evidence.flow(views.latent),
+                int(self.sample.totals().sum()),
+            )
+        log_budget = log_budget_of(settings, views.latent.shape[1], log_density, count, family)
+        trained.evidence = trained.evidence.replace(log_budget=torch.tensor(log_budget))
+        log_evidence = log_budget + log_density
         if refits_spread and rows.labelled.any():
             fit_spread(family, outputs, rows.targets, log_evidence - family.log_prior_evidence)
         log_loss = family.log_loss(family.link(outputs), log_evidence, rows.targets).mean()
@@ -93,7 +103,7 @@ class Paper(Recipe):
         flow = Density(Mixture.round(zeros[None], 1.0)).with_layers(
             settings.flow, layers or 0, random
         )
-        evidence = Evidence([LatentDensity(flow)], None, torch.ones(1), torch.zeros(()))
+        evidence = Evidence(flow, torch.zeros(()))
         network = PosteriorNetwork(width, family, bottleneck, decoder, evidence)
         self._tune_flow(network, folds, WARM_UP_ROUNDS)
         return network
@@ -113,12 +123,11 @@ class Paper(Recipe):
 
     def _tune_flow(self, network: PosteriorNetwork, folds: Folds, rounds: int) -> None:
         """Trains the flow alone by likelihood, on the latents as they now are."""
-        z, evidence = network.encode(self.sample.table.latent).detach(), network.evidence
+        z, earlier = network.narrowed(self.sample.table.latent).detach(), network.evidence
+        flow = earlier.terms[0].density if isinstance(earlier, WeightedSum) else earlier.flow
         per_dimension = BUDGETS.get(self.context.settings.budget, BUDGETS[PRESET.budget])
-        evidence.weights, evidence.offset = torch.ones(1), torch.tensor(per_dimension * z.shape[1])
-        self._descend(
-            evidence, lambda rows: -evidence(evidence.views(z[rows])), folds, rounds, FLOW_SPEED_UP
-        )
+        network.evidence = Evidence(flow, torch.tensor(per_dimension * z.shape[1]))
+        self._descend(flow, lambda rows: -flow(z[rows]), folds, rounds, FLOW_SPEED_UP)
 
     def _descend(
         self,

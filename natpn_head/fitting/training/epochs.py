@@ -2,17 +2,18 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from tqdm.auto import tqdm
 
 from natpn_head.adapter import Adapter, Encoded
 from natpn_head.basics.settings import Settings
-from natpn_head.data.rows import Reading
+from natpn_head.data.rows import Batch, Reading
 from natpn_head.encoding.batches import (
     Pending,
     digest,
@@ -23,6 +24,7 @@ from natpn_head.encoding.batches import (
 )
 from natpn_head.encoding.cache import identity_of
 from natpn_head.encoding.reading import read_pending
+from natpn_head.evidence import Evidence
 from natpn_head.families import Family
 from natpn_head.families.devices import targets_on
 from natpn_head.fitting.estimating.decoder import tempered_loss
@@ -40,17 +42,21 @@ WARM_UP_SHARE = 0.06
 BATCHES_SORTED_TOGETHER = 8
 MAX_KEPT_NUMBERS = 2**26
 SECONDS_BETWEEN_CHECKPOINTS = 300
-# While the latent is trained, the loss counts at least this many times the prior's evidence.
-TRAINING_EVIDENCE = 1000.0
+# The default's evidence is fitted anew so often in a training, each time on so many inputs.
+MOST_REFITS, REFIT_INPUTS = 8, 1000
+# While the latent is trained, so many times the prior's evidence are added to each row's. The prior
+# blurs a number more than it does a class.
+ADDED_FOR_CLASSES, ADDED_FOR_NUMBERS = 30.0, 1000.0
 
 
 def held_up(family: Family, log_evidence: Tensor) -> Tensor:
-    """The evidence with a floor and without gradients, for a density that does not follow the latent.
+    """The evidence with a little added, for a density that lags behind the latent.
 
-    Such a density would starve the loss of evidence, and drag latents back to where they were.
+    Else a row that has moved since the density was fitted would get the prior, and no gradient.
     """
-    floor: Any = family.log_prior_evidence + math.log(TRAINING_EVIDENCE)
-    return log_evidence.detach().clamp(min=floor)
+    added = ADDED_FOR_CLASSES if family.tempered else ADDED_FOR_NUMBERS
+    floor: Any = family.log_prior_evidence + math.log(added)
+    return floor + functional.softplus(log_evidence - floor)
 
 
 class EncodedRows:
@@ -88,7 +94,10 @@ class Trainer:
         rows: EncodedRows,
         job: Job,
         config: Settings,
+        refit: Callable[[Iterator[Batch]], Evidence],
     ) -> None:
+        """`refit` gives the evidence for the latents of some batches, where no gradient trains it."""
+        self._refit = refit
         self._adapter, self._network, self._rows, self._config = adapter, network, rows, config
         self._run = replace(job.run, statistics=False)
         self._targets = job.run.layout.targets(job.labels, job.source)
@@ -119,10 +128,13 @@ class Trainer:
         team.require_agreement(optimizer.steps)
         per_epoch = math.ceil(len(training) / self._run.batch_size)
         total, saved_at = per_epoch * self._epochs, time.monotonic()
+        period, first = math.ceil(self._epochs / MOST_REFITS), optimizer.steps // per_epoch
         hidden = not self._run.progress or team.rank > 0
         with tqdm(total=total, initial=optimizer.steps, desc="Training", disable=hidden) as bar:
             while optimizer.steps < total and optimizer.stale_epochs < self._patience:
                 epoch, done = divmod(optimizer.steps, per_epoch)
+                if not self._trains_density and epoch and (epoch % period == 0 or epoch == first):
+                    self._follow(training, epoch)
                 for batch in self._batches(training, epoch)[done:]:
                     rising = (optimizer.steps + 1) / (WARM_UP_SHARE * total)
                     self._step(batch, min(rising, 1.0) * (1 - optimizer.steps / total))
@@ -132,7 +144,9 @@ class Trainer:
                         loss = self._validation_loss(validation)
                         optimizer.end_epoch(loss)
                         bar.set_postfix(validation_loss=loss)
-                    is_due = ends_epoch or time.monotonic() > saved_at + SECONDS_BETWEEN_CHECKPOINTS
+                    # Just before a refit, a checkpoint holds all that the next steps depend on.
+                    is_due = ends_epoch and (epoch + 1) % period == 0
+                    is_due |= time.monotonic() > saved_at + SECONDS_BETWEEN_CHECKPOINTS
                     if is_due and self._checkpoint is not None and team.rank == 0:
                         optimizer.save(self._checkpoint)
                         saved_at = time.monotonic()
@@ -141,6 +155,14 @@ class Trainer:
     def discard_checkpoint(self) -> None:
         if self._checkpoint is not None:
             self._checkpoint.unlink(missing_ok=True)
+
+    def _follow(self, training: Tensor, epoch: int) -> None:
+        """Fits the evidence again, on the present latents of at most half of the training inputs."""
+        chosen = torch.cat(self._batches(training, -epoch))
+        chosen = chosen[: min(REFIT_INPUTS, math.ceil(len(chosen) / 2))].split(self._run.batch_size)
+        like = self._network.evidence.log_budget
+        evidence = self._refit(batch for part in chosen for batch in self._read(part, False))
+        self._network.evidence = self._run.team.from_first(evidence).to(like)
 
     def _batches(self, training: Tensor, epoch: int) -> list[Tensor]:
         """One epoch's batches of indices: shuffled, with inputs of similar size together."""
@@ -153,16 +175,22 @@ class Trainer:
         ]
         return [batches[index] for index in torch.randperm(len(batches), generator=random)]
 
-    def _labelled(self, indices: Tensor) -> Iterator[tuple[Reading, Tensor]]:
-        """Runs the backbone on this process's inputs, and yields labelled items and their targets."""
+    def _read(self, indices: Tensor, with_gradients: bool) -> Iterator[Batch]:
+        """Runs the backbone on this process's share of the inputs."""
         team = self._run.team
-        share = self._rows.pending(indices[team.rank :: team.size].tolist())
+        own = indices[team.rank :: team.size]
+        share = self._rows.pending(own.tolist())._replace(keys=self._rows.keys[own])
         for places in similar_rows(self._adapter, share.rows, self._run.batch_size):
             pending = share.take(places)
-            reading = read_pending(self._adapter, pending, self._run, self._config.autocast)
-            batch = pending.with_reading(reading, self._run.layout)
+            with torch.set_grad_enabled(with_gradients):
+                reading = read_pending(self._adapter, pending, self._run, self._config.autocast)
+            yield pending.with_reading(reading, self._run.layout)
+
+    def _labelled(self, indices: Tensor) -> Iterator[tuple[Reading, Tensor]]:
+        """Yields the labelled items of this process's inputs, and their targets."""
+        for batch in self._read(indices, torch.is_grad_enabled()):
             targets, labelled = self._targets(batch)
-            targets = targets_on(reading.latent.device, targets[labelled], self._network.family)
+            targets = targets_on(batch.items.latent.device, targets[labelled], self._network.family)
             yield batch.items.take(labelled), targets
 
     def _losses(self, reading: Reading, targets: Tensor) -> Tensor:

@@ -3,17 +3,22 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Generator, Tensor
 
 from natpn_head.basics.precision import full_products
+from natpn_head.data.rows import Batch
 from natpn_head.encoding.encoder import Backbone, Encoder
 from natpn_head.encoding.unfreezing import Unfreezer, in_eval_mode
+from natpn_head.evidence import Evidence
+from natpn_head.families import Family
 from natpn_head.fitting.context import Context, training_modes
 from natpn_head.fitting.gathering.collect import Job, collect
 from natpn_head.fitting.gathering.sample import Sample
 from natpn_head.fitting.recipes import recipe_for
+from natpn_head.fitting.recipes.closed_form import ClosedForm
 from natpn_head.fitting.splitting.folds import bundles_of, deal, keep_every_class
 from natpn_head.fitting.training.epochs import EncodedRows, Trainer
 from natpn_head.network import PosteriorNetwork
@@ -52,7 +57,8 @@ def train_jointly(
                 network = recipe.start_joint(parts[before.table.owners])
             del recipe  # and its rows on the device, where training needs the room
             network = job.run.team.from_first(network).to(context.device, context.dtype)
-            trainer = Trainer(encoder.adapter, weights, network, rows, job, context.settings)
+            refit = partial(_evidence_of, job, context, network.family)
+            trainer = Trainer(encoder.adapter, weights, network, rows, job, context.settings, refit)
             is_trained_on = (parts != CALIBRATION) & (parts != VALIDATION)
             trainer.train(is_trained_on.nonzero()[:, 0], (parts == VALIDATION).nonzero()[:, 0])
             after = collect(job, encoder.batches(job.source, replace(job.run, cache_dir=None)))
@@ -69,6 +75,13 @@ def train_jointly(
         unfreezer.restore()
         for weight in weights:
             weight.grad = None
+
+
+def _evidence_of(job: Job, context: Context, family: Family, batches: Iterator[Batch]) -> Evidence:
+    """The default's evidence for these batches. It leaves the fit's random draws as they are."""
+    sample = collect(replace(job, ids=None), batches)
+    with full_products(context.device):
+        return ClosedForm(sample, job.labels, replace(context)).following(family)
 
 
 def _split(job: Job, keys: Tensor, random: Generator) -> Tensor:

@@ -1,12 +1,25 @@
-"""Terms that heads saved in format 1 have. They are evaluated, and no longer fitted."""
+"""Terms that only heads saved in formats 1 and 2 have. They are evaluated, and no longer fitted."""
 
 from torch import Tensor
 from torch.nn import functional
 
+from natpn_head.density import Density
 from natpn_head.density.latent_map import directions
 from natpn_head.density.reductions import log_sum_exp, plus_squares
-from natpn_head.evidence.latent import LatentDensity
 from natpn_head.evidence.term import Term, Views
+
+
+class LatentDensity(Term):
+    """A flow from the whitened latent onto one Gaussian per class."""
+
+    name = "latent"
+
+    def __init__(self, density: Density) -> None:
+        super().__init__()
+        self.density = density
+
+    def forward(self, views: Views) -> Tensor:
+        return self.density.forward(views.whitened)
 
 
 class Neighbours(LatentDensity):
