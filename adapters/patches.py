@@ -112,9 +112,9 @@ def joined_patches(outputs: Sequence[Tensor], plan: Mapping[str, Any], size: Any
     if not plan.get("averaged"):
         return torch.cat([x.movedim(1, -1) for x in maps], -1)
     total = sum(maps[1:], maps[0]).movedim(1, -1)
-    lengths = total.norm(dim=-1, keepdim=True) + 1e-12
+    lengths: Tensor = total.norm(dim=-1, keepdim=True) + 1e-12
     typical = lengths.log().mean((1, 2), keepdim=True).exp()
-    return total * (LONGEST * typical / lengths).clamp(max=1)
+    return total * torch.clamp(LONGEST * typical / lengths, max=1)
 
 
 def are_in_place(images: Tensor, patches_of: Callable[[Tensor], Tensor]) -> bool:

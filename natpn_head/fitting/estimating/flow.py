@@ -88,7 +88,7 @@ def _free_form(flow: Density, z: Tensor, settings: Settings, random: Generator) 
 
     def losses(rows: Tensor) -> Tensor:
         own, near, far = flow.forward(torch.stack([mirrored[rows], nearer[rows], farther[rows]]))
-        return RISE_PENALTY * (far - near).relu() - own
+        return torch.sub(RISE_PENALTY * (far - near).relu(), own)
 
     order = torch.randperm(len(z), generator=random)
     descend(

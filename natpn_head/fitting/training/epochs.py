@@ -56,7 +56,7 @@ def held_up(family: Family, log_evidence: Tensor) -> Tensor:
     """
     added = ADDED_FOR_CLASSES if family.tempered else ADDED_FOR_NUMBERS
     floor: Any = family.log_prior_evidence + math.log(added)
-    return floor + functional.softplus(log_evidence - floor)
+    return torch.add(functional.softplus(log_evidence - floor), floor)
 
 
 class EncodedRows:
