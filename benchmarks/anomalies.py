@@ -112,7 +112,7 @@ def defects(data: Path) -> dict[str, str]:
         ),
         "defect speed": markdown(
             [*names, "`fit`", "`predict`, a picture"],
-            [x[1:3] + x[5:] for x in found if x[0] == "mvtec_bottle"],
+            [x[1:3] + x[5:] for x in found if x[0] == "magnetic_tile"],
         ),
     }
 

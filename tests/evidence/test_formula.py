@@ -85,8 +85,13 @@ def test_the_papers_budgets_leave_the_default_sure_of_easy_rows(budget):
 def test_held_out_rows_choose_a_budget_that_leaves_the_prior_a_small_share(rows):
     x, y = blobs(rows + 3000, 16)
     head = NatPNHead().fit(x[:rows], y[:rows], **QUIET)
-    shares = (math.log(3) - head.predict(x[rows:]).log_evidence).sigmoid()
-    assert 0.05 / rows**0.5 < shares.mean() < 0.5 / rows**0.5
+    held_out, fresh = (
+        float((math.log(3) - log_evidence).sigmoid().mean())
+        for log_evidence in (head._head.calibration.evidence, head.predict(x[rows:]).log_evidence)
+    )
+    assert held_out == pytest.approx(0.25 / rows**0.5, rel=0.02)
+    # The final fit has seen more rows than those that scored the held-out ones.
+    assert 0.1 * held_out < fresh < 2 * held_out
 
 
 def test_targets_without_noise_raise_the_budget():
