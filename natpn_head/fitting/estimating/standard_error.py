@@ -7,7 +7,7 @@ from natpn_head.families import Family
 
 # From the gap to a fit on half the rows, to the gap between a fit on all rows and one on many more, which
 # includes the bias of the penalty. benchmarks/credible.py fits them on training splits.
-ERROR_FACTORS = {"classes": 0.95, "numbers": 1.2}
+ERROR_FACTORS = {"classes": 0.95, "numbers": 1.15}
 
 
 @torch.no_grad()
