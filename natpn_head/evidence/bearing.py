@@ -32,7 +32,8 @@ class Bearing(Term):
             return None
         rows = directions(training.rows.latent)
         some = at_most(len(rows), min(MAX_POINTS, MAX_NUMBERS // rows.shape[1]))
-        return cls(rows.mean(0), directions(rows[some] - rows.mean(0)))
+        centre = rows.mean(0)
+        return cls(centre, directions(rows[some] - centre))
 
     def forward(self, views: Views) -> Tensor:
         cosines = directions(directions(views.latent) - self.centre) @ self.points.T

@@ -29,8 +29,9 @@ def fit_shift(
     if not statistics or not folds.count:
         return None, None
     signals = [_fit({n: x[rows] for n, x in statistics.items()}) for rows in folds.training()]
-    each = torch.stack([signal.terms(statistics) for signal in signals]).cpu()
-    terms, signal = folds.pick(each)[folds.scored], signals[0].cpu()
+    scored = {name: x[folds.scored] for name, x in statistics.items()}
+    each = torch.stack([signal.terms(scored) for signal in signals]).cpu()
+    terms, signal = Folds(folds.assignment[folds.scored], folds.count).pick(each), signals[0].cpu()
     signal.centres, low = terms.quantile(torch.tensor([0.5, TAIL_QUANTILE]), dim=0)
     signal.scales = (signal.centres - low).clamp(min=LEAST_SCALE)
     return signal, signal.join(terms)

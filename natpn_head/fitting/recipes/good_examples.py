@@ -89,14 +89,10 @@ def _led_by_patches(whole: Gaps, scores: Tensor, onset: float) -> Gaps:
     # Few pictures say little of how much the next will differ.
     least = torch.tensor(LEAST_DEVIATIONS) * (1 + 10 / len(scores))
     of_patches, of_whole = tame_deviation(scores[:, :2]).maximum(least)
-    centres = torch.stack([scores[:, 0].median(), whole.centres[0] - onset * of_whole])
-    units = torch.cat([of_patches[None], of_whole[None], whole.units[1:]])
-    units[1] /= WHOLE_WEIGHT
-    centres, weights = (
-        torch.cat([centres, whole.centres[1:]]),
-        torch.cat([torch.ones(1), whole.weights]),
-    )
-    return Gaps([WorstPatches(), *whole.terms], centres, units, weights, whole.width)
+    centres = [scores[:, 0].median(), whole.centres[0] - onset * of_whole, *whole.centres[1:]]
+    units = [of_patches, of_whole / WHOLE_WEIGHT, *whole.units[1:]]
+    terms, weights = [WorstPatches(), *whole.terms], torch.cat([torch.ones(1), whole.weights])
+    return Gaps(terms, torch.stack(centres), torch.stack(units), weights, whole.width)
 
 
 def worst_of_each(sample: Sample, folds: Folds, device: torch.device) -> Tensor:

@@ -77,10 +77,8 @@ class Paper(Recipe):
         rows = self.sample.table.take(folds.scored)
         with torch.no_grad():
             outputs, views = trained.outputs(rows)
-            log_density, count = (
-                trained.evidence.flow(views.latent),
-                int(self.sample.totals().sum()),
-            )
+            log_density = trained.evidence.flow(views.latent)
+        count = int(self.sample.totals().sum())
         log_budget = log_budget_of(settings, views.latent.shape[1], log_density, count, family)
         trained.evidence = trained.evidence.replace(log_budget=torch.tensor(log_budget))
         log_evidence = log_budget + log_density
