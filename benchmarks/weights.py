@@ -26,6 +26,9 @@ FAR_SHARE = 0.5
 LEAST_SHARE = 0.04
 # These sets have few tasks, and one would shrink to nothing in a blend if its sum were free.
 IS_KEPT = torch.tensor([name.startswith("kept") for name in SHARES])
+# They are also drawn towards their mean, lest a set drop a term that its few backbones do not need.
+# This is the most that costs the training tasks under 0.05 of AUROC.
+PULL = 0.3
 SAMPLED, PAIRINGS, STEPS, LEARNING_RATE, STEEPNESS = 300, 4, 80, 0.04, 5.0
 
 # Each term's squared gaps of the queries, and the share that each set of weights has.
@@ -103,7 +106,8 @@ def fit_weights(pairs: list[Pair], allowed: Tensor) -> Tensor:
         gaps = torch.stack([low.roll(37 * turn, 1) - high for turn in range(PAIRINGS)])
         misordered = (STEEPNESS * gaps / (high.std(1, keepdim=True) + 1e-6)).sigmoid()
         optimizer.zero_grad()
-        (misordered.mean((0, 2)) @ importance).backward()
+        apart = ((weights - weights[IS_KEPT].mean(0)) * allowed)[IS_KEPT].square().sum()
+        (misordered.mean((0, 2)) @ importance + PULL * apart).backward()
         optimizer.step()
         schedule.step()
         weights.data = weights.data.clamp(min=0) * allowed
