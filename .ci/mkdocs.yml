@@ -58,10 +58,11 @@ nav:
       - Tutorial: tutorial.md
       - faq.md
   - Fit a head:
+      - Starting from names: names.md
       - backbones.md
       - Keeping a classifier: classifiers.md
       - A model's own answers: answers.md
-      - Numbers and several labels: targets.md
+      - Numbers, grades and several labels: targets.md
       - directions.md
       - Anomalies: anomalies.md
       - training.md

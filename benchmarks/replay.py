@@ -12,10 +12,11 @@ from natpn_head.data.rows import Reading
 
 
 class Replay(natpn.Adapter):
-    """Its inputs are readings, each flattened into one row by `flat`."""
+    """Its inputs are readings, each flattened into one row by `flat`, or the keys of `names`."""
 
     def __init__(self, like: Reading, task: str) -> None:
         super().__init__(nn.Identity(), task=task, keep_classifier=like.logits is not None)
+        self.names: dict[str, Tensor] = {}
         self.shapes = {name: x.shape[1:] for name, x in sorted(like.tensors().items())}
 
     @classmethod
@@ -23,7 +24,8 @@ class Replay(natpn.Adapter):
         return False
 
     def encode(self, items: Sequence[Any], per_position: bool) -> list[Encoded]:
-        return [Encoded({"input": torch.as_tensor(item)}) for item in items]
+        rows = (self.names[item] if isinstance(item, str) else item for item in items)
+        return [Encoded({"input": torch.as_tensor(row)}) for row in rows]
 
     def read(self, batch: Mapping[str, Any], per_position: bool, statistics: bool) -> Reading:
         parts = batch["input"].split([shape.numel() for shape in self.shapes.values()], 1)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from natpn_head.adapter import Adapter, Encoded
     from natpn_head.attaching import attach, pipeline
+    from natpn_head.comparing import compare
     from natpn_head.config import HeadConfig
     from natpn_head.data.rows import Reading
     from natpn_head.ensembles import ensemble
@@ -35,6 +36,7 @@ __all__ = [
     "Prediction",
     "Reading",
     "attach",
+    "compare",
     "ensemble",
     "load",
     "pipeline",
@@ -50,6 +52,7 @@ _HOMES = {
     "Prediction": "prediction",
     "Reading": "data.rows",
     "attach": "attaching",
+    "compare": "comparing",
     "ensemble": "ensembles",
     "load": "loading",
     "pipeline": "attaching",

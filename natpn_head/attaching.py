@@ -13,6 +13,7 @@ from natpn_head.adapter import adapters_for
 from natpn_head.backends import check_backend
 from natpn_head.config import HeadConfig
 from natpn_head.families import families_for
+from natpn_head.head import NatPNHead
 from natpn_head.model import NatPNModel
 
 INTEGRATIONS = "natpn_head.integrations"
@@ -37,13 +38,14 @@ def attach(
     dtype: torch.dtype | str | None = None,
     generation: Mapping[str, Any] | None = None,
     judge: Callable[[Any, Any], Any] | None = None,
+    order: Any = None,
 ) -> NatPNModel:
     """Wraps a backbone, ready to `fit`. It is put in eval mode, and is otherwise left as it was.
 
     Args:
         backbone: An `nn.Module`, a `SentenceTransformer`, a Hub name or a model's folder.
-        task: "classification", "multilabel", "regression", "count", "angle", "direction",
-            "anomaly" for good examples only, or "answers" to judge the model's own answers.
+        task: "classification", "multilabel", "ordinal", "regression", "count", "angle",
+            "direction", "anomaly" for good examples only, or "answers" to judge the model's own.
         keep_classifier: Keeps the backbone's own predictions, and adds only uncertainty.
         processor: A tokenizer, a transform or a function, in place of the one that is found.
         layer: The name of the module whose output is the latent, in place of the one found.
@@ -58,6 +60,7 @@ def attach(
         dtype: What a name or folder is loaded as: float32 by default, "auto" for the checkpoint's.
         generation: For task="answers", the decoding settings, such as {"max_new_tokens": 20}.
         judge: For task="answers", a function of (answer, reference) that says if it is right.
+        order: For task="ordinal", the grades from low to high, unless they are numbers.
 
     >>> natpn.attach(backbone).fit(features, labels).predict([3, 3, 3, 3]).value
     ['high']
@@ -69,6 +72,7 @@ def attach(
             f"keep_classifier=True cannot know what a model's outputs mean for task={task!r}. "
             "Attach without it, or with the task that the model was trained for."
         )
+    order = None if order is None else NatPNHead(task, order=order).order  # checked before loading
     answering = for_answers(task, generation, judge)
     hub = given(revision=revision, subfolder=subfolder, token=token)
     module = open_backbone(backbone, task, keep_classifier, hub | given(dtype=dtype_of(dtype)))
@@ -80,12 +84,17 @@ def attach(
     windows = None if long_texts == "truncate" else long_texts
     texts = given(prompt=prompt, max_length=max_length, long_texts=windows)
     adapter.configure(**texts, **answering, **hub if isinstance(backbone, nn.Module) else {})
-    if keep_classifier and (own := adapter.own_task()) not in (None, task):
+    if keep_classifier and (own := adapter.own_task()) not in (
+        None,
+        "classification" if family.is_ordered else task,
+    ):
         adapter.release()
         raise ValueError(
             f"This backbone's classifier is for task={own!r}, not {task!r}; pass that."
         )
-    return NatPNModel(adapter, task, config, backend)
+    model = NatPNModel(adapter, task, config, backend)
+    model._order = order
+    return model
 
 
 def given(**options: Any) -> dict[str, Any]:

@@ -20,9 +20,10 @@ class NatPNHead(Learner):
     """A head on (rows, width) features, or on (rows, *positions, width) with a label per position.
 
     Args:
-        task: "classification", "multilabel", "regression", "count", "angle", "direction",
-            or "anomaly" for good examples without labels.
+        task: "classification", "multilabel", "ordinal", "regression", "count", "angle",
+            "direction", or "anomaly" for good examples without labels.
         config: A `HeadConfig`, if the defaults will not do.
+        order: For task="ordinal", the grades from low to high, unless they are numbers.
 
     >>> head = natpn.NatPNHead().fit(features, labels)
     >>> head.predict([[3, 3, 3, 3], [30, -30, 30, -30]]).decision
@@ -31,8 +32,10 @@ class NatPNHead(Learner):
 
     _anchor: Tensor
 
-    def __init__(self, task: str = "classification", config: HeadConfig | None = None) -> None:
-        super().__init__(task, config)
+    def __init__(
+        self, task: str = "classification", config: HeadConfig | None = None, *, order: Any = None
+    ) -> None:
+        super().__init__(task, config, order)
         # Follows `.to()`, so that a later fit knows where the head belongs.
         self.register_buffer("_anchor", torch.zeros(()), persistent=False)
 

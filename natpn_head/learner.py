@@ -15,6 +15,8 @@ from natpn_head.encoding.batches import Pass
 from natpn_head.encoding.encoder import Encoder
 from natpn_head.families import families_for
 from natpn_head.fitting.context import Context
+from natpn_head.labels import Label
+from natpn_head.labels.grades import checked_order
 from natpn_head.predictor import Predictor
 from natpn_head.review.results import Audit
 from natpn_head.saving.migrations import migrate_state_dict
@@ -34,22 +36,46 @@ class Learner(Predictor):
     # Trainer would otherwise skip its division by the number of accumulation steps.
     accepts_loss_kwargs = False
 
-    def __init__(self, task: str, config: HeadConfig | None) -> None:
+    def __init__(self, task: str, config: HeadConfig | None, order: Any = None) -> None:
         super().__init__()
         if config is not None and not isinstance(config, HeadConfig):
             raise ValueError(f"config is a {type(config).__name__}; pass a HeadConfig.")
         families_for(task)  # raises if it is unknown
         self.task, self.head_config = task, config or HeadConfig()
         self._head: FitState | None = None
+        self._order: list[Label] | None = None
+        if order is not None:
+            self.order = order
+
+    @property
+    def order(self) -> list[Label] | None:
+        """For task="ordinal", the grades from low to high; None where numbers give their own order.
+
+        To teach a grade that it lacks, set it to a longer list before `update`.
+
+        >>> graded = natpn.NatPNHead("ordinal", order=["low", "high"]).fit(features, labels)
+        >>> graded.order = ["low", "high", "top"]
+        >>> graded.update(features + 20, ["top"] * len(features)).classes
+        ['low', 'high', 'top']
+        """
+        own = self._order or (None if self._head is None else self._head.labels.order)
+        return own and list(own)
+
+    @order.setter
+    def order(self, order: Any) -> None:
+        if not families_for(self.task)[0].is_ordered:
+            raise ValueError('order= is for task="ordinal"; leave it out.')
+        self._order = checked_order(order)
 
     @abstractmethod
     def _encoder(self) -> Encoder: ...
 
     def fit(
         self,
-        inputs: Any,
+        inputs: Any = None,
         labels: Any = None,
         *,
+        names: Any = None,
         groups: Any = None,
         ids: Any = None,
         unfamiliar: Any = None,
@@ -67,6 +93,8 @@ class Learner(Predictor):
             inputs: A list, array, frame, data set or loader.
             labels: One per input, unless the inputs carry them or the classifier is kept. None for
                 task="anomaly", whose inputs are all good examples.
+            names: The classes' names, {label: description}, or True for the labels' own words.
+                With them, `inputs` may have no labels and hold other topics too, or be left out.
             groups: One value per input, such as its author. A group is held out together.
             ids: A string or an integer per input, by which `explain`, `audit`, `relabel` and
                 `forget` know it. By default a Series' or a frame's index, else the row's number.
@@ -80,22 +108,27 @@ class Learner(Predictor):
         """
 
         def fitted(run: Pass) -> FitState:
-            encoder, columns = self._encoder(), feature_columns(inputs, labels)
+            encoder, columns = self._encoder(), feature_columns(rows, labels)
             context = Context(self.task, self.head_config, encoder.device, encoder.dtype, progress)
             given = {"labels": labels, "groups": groups, "ids": ids, "unfamiliar": unfamiliar}
-            source = encoder.source(inputs, columns)
+            source, given = (
+                encoder.source(rows, columns),
+                given | {"names": _given(names), "order": self._order},
+            )
             request = Request(source, run, train_backbone=train_backbone, columns=columns, **given)
             return fit(encoder, self._head, context, request)
 
+        rows = [] if inputs is None else inputs
         folder = None if cache_dir is None else Path(cache_dir).expanduser()
         run = Pass(batch_size, progress, cache_dir=folder)
         return self._together("fit", fitted, run, train_backbone)
 
     def update(
         self,
-        inputs: Any,
+        inputs: Any = None,
         labels: Any = None,
         *,
+        names: Any = None,
         groups: Any = None,
         ids: Any = None,
         unfamiliar: Any = None,
@@ -108,7 +141,8 @@ class Learner(Predictor):
 
         Args:
             inputs: The new inputs. Without ids, one that the head has once takes its new label.
-            labels, groups: As in `fit`.
+            labels, groups: As in `fit`. A head with names also takes inputs without labels.
+            names: As in `fit`. They replace those that their classes had, and may add classes.
             ids: As in `fit`. A row replaces the one that has its id; under a new id it is added.
             unfamiliar: More inputs that must be refused. With them, `inputs` may be empty, and
                 then `ids` and `groups` are theirs, for `forget`.
@@ -118,7 +152,8 @@ class Learner(Predictor):
         ['high', 'low', 'far']
         """
         given = {"labels": labels, "groups": groups, "ids": ids, "unfamiliar": unfamiliar}
-        return self._again(update, inputs, Pass(batch_size, progress), **given)
+        rows, run = [] if inputs is None else inputs, Pass(batch_size, progress)
+        return self._again(update, rows, run, names=_given(names), order=self._order, **given)
 
     def remove_labels(self, labels: Any) -> Self:
         """Forgets some classes, so that their inputs are unfamiliar again.
@@ -142,7 +177,7 @@ class Learner(Predictor):
         >>> head.relabel({0: "other", 2: "other"}).classes
         ['high', 'low', 'other']
         """
-        self._head = relabel(self._scorer(), changes)
+        self._head = relabel(self._scorer(), changes, self._order)
         return self
 
     def rename_labels(self, changes: Any) -> Self:
@@ -155,6 +190,7 @@ class Learner(Predictor):
         ['up', 'low']
         """
         self._head = rename_labels(self._scorer(), changes)
+        self._order = self._order and self._head.labels.order
         return self
 
     def forget(self, ids: Any = None, groups: Any = None) -> Self:
@@ -250,3 +286,7 @@ class Learner(Predictor):
         if self._head is not None:
             migrate_state_dict(saved, f"{prefix}_head.", self._head)
         super()._load_from_state_dict(saved, prefix, *others)
+
+
+def _given(names: Any) -> Any:
+    return None if names is False else names

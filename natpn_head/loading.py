@@ -121,7 +121,7 @@ def _learner(
     else:
         learner = NatPNHead(saved.task, config)
     state = state.replace(calibration=_with_precision(state.calibration, [saved]))
-    learner._head = state.bound_to(learner._encoder())
+    learner._order, learner._head = state.labels.order, state.bound_to(learner._encoder())
     return learner
 
 

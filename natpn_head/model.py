@@ -84,7 +84,7 @@ class NatPNModel(Learner):
         head = NatPNHead(self.task, self.head_config).to(encoder.device, encoder.dtype)
         if self._alone[0] is not scorer.state or scorer.is_stale():
             self._alone = (scorer.state, head_alone(scorer, head._encoder()))
-        head._head = self._alone[1]
+        head._order, head._head = self._order, self._alone[1]
         return head
 
     def forward(

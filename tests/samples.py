@@ -11,7 +11,7 @@ import transformers
 from PIL import Image
 from torch import nn
 
-TASKS = ["classification", "multilabel", "regression", "count", "angle"]
+TASKS = ["classification", "multilabel", "ordinal", "regression", "count", "angle"]
 QUIET = {"progress": False}
 TOPICS = {
     "food": ["bread", "soup", "salt", "rice", "cake", "café", "tea", "egg"],
@@ -43,6 +43,7 @@ def targets_for(task, x, seed=0):
     return {
         "classification": x[..., :3].argmax(-1),
         "multilabel": x[..., :3] > 0.3,
+        "ordinal": torch.bucketize(signal + 0.2 * noise, torch.tensor([-0.5, 0.5])),
         "regression": 2 * signal + 0.3 * noise,
         "count": torch.poisson((1.5 + 0.5 * signal).exp(), generator=random),
         "angle": torch.remainder(x[..., 0].atan2(x[..., 1]) + 0.1 * noise, 2 * math.pi) - math.pi,
@@ -88,6 +89,15 @@ def text_model(kind="Bert", head="Model", **overrides):
     }.get(kind, {"intermediate_size": 48, "max_position_embeddings": 40})
     config = getattr(transformers, f"{kind}Config")(**{**sizes, "num_labels": 3, **overrides})
     return getattr(transformers, kind + head)(config).eval()
+
+
+def topic_model():
+    """A BERT whose words of one topic have like embeddings, as a trained one's do."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model, topics = text_model(), torch.randn(len(TOPICS), 32).repeat_interleave(8, 0)
+        model.embeddings.word_embeddings.weight.data[5:37] = topics + 0.8 * torch.randn(32, 32)
+    return model
 
 
 def vision_model(**options):

@@ -11,6 +11,7 @@ import natpn_head as natpn
 import natpn_head.ray
 from natpn_head.calibration.drift import Drift, Estimate
 from natpn_head.cli.app import app
+from natpn_head.comparing import Ranking
 from natpn_head.ensembles import Ensemble
 from natpn_head.evaluation import Evaluation
 from natpn_head.review.results import Audit, Discovery, Explanations, Selection
@@ -18,7 +19,7 @@ from natpn_head.sklearn import NatPNClassifier, NatPNRegressor
 
 # Users get these from our functions, and never build them.
 RETURNED = (natpn.NatPNModel, natpn.Prediction, Ensemble, Evaluation, Drift, Estimate)
-RETURNED += (Explanations, Audit, Discovery, Selection)
+RETURNED += (Explanations, Audit, Discovery, Selection, Ranking)
 ESTIMATORS = (NatPNClassifier, NatPNRegressor)
 # Of these, only what docs/code.md shows is promised.
 EXTENSION_POINTS = {"Adapter": ["accepts", "encode", "read"], "Encoded": [], "Reading": []}

@@ -17,13 +17,14 @@ from natpn_adapters.hooked import (
     unwrapped,
 )
 from natpn_adapters.hub import Location
-from natpn_adapters.hugging_face import padding, routes, sentences, sources, windows
+from natpn_adapters.hugging_face import padding, routes, sentences, sources, towers, windows
 from natpn_adapters.hugging_face.preprocessing import Preprocessor
 from natpn_adapters.hugging_face.stages import Stages
 from natpn_adapters.pooling import at_matching_token
 from natpn_adapters.tracing import Trace
 from natpn_head.adapter import Encoded
 from natpn_head.data.rows import Reading
+from natpn_head.encoding.encoder import NAMES_NEED
 
 MAIN_INPUTS = ("input_ids", "inputs_embeds", "pixel_values", "input_values", "input_features")
 PROBLEM_TYPES = {
@@ -98,6 +99,20 @@ class HuggingFaceAdapter(HookedAdapter):
 
     def takes_images(self) -> bool:
         return self._inputs.modality == "image"
+
+    def second_tower(self, texts: list[str]) -> tuple[Tensor, float] | None:
+        if self._inputs.modality == "text":
+            return None
+        if self._inputs.own_modality is not None:
+            raise ValueError(f"A {type(self.core).__name__} cannot read names. {NAMES_NEED}")
+        if self.layer is not None or self.pooling is not None:
+            raise ValueError("Only the towers' own outputs match; leave out layer= and pooling=.")
+        found = towers.read_texts(self.core, self._inputs.tower_tokenizer(), texts)
+        self.plan["modality"] = "image"
+        return found
+
+    def embeds_sentences(self) -> bool:
+        return "sentence" in self.plan or self._inputs.own_modality is None
 
     def made_up_inputs(self) -> list[Any]:
         return self._inputs.made_up()
@@ -231,7 +246,7 @@ class HuggingFaceAdapter(HookedAdapter):
 
     def own_task(self) -> str | None:
         stated = PROBLEM_TYPES.get(getattr(self.core.config, "problem_type", None) or "")
-        is_single = self.core.config.num_labels == 1 and self.task == "classification"
+        is_single = self.core.config.num_labels == 1 and self.task in ("classification", "ordinal")
         return stated or ("regression" if is_single else None)
 
     def predicts_per_position(self) -> bool:

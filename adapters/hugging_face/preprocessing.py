@@ -97,6 +97,10 @@ class Preprocessor:
         given = self._adapter.processor
         return self._own("text") if _is_function(given) else self._processor("text", False)
 
+    def tower_tokenizer(self) -> Any:
+        """The tokenizer of a two-tower model that reads pictures, or None if there is none."""
+        return getattr(self._adapter.processor, "tokenizer", None) or self._own("text")
+
     def _text_encoder(self) -> texts.TextEncoder:
         if "max_length" not in self._adapter.plan:
             self._plan_texts()

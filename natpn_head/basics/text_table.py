@@ -7,8 +7,14 @@ from typing import Any
 MAX_CELL = 40
 
 
-def format_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
-    lines = [list(header), *([_shortened(format_value(value)) for value in row] for row in rows)]
+def format_table(
+    header: Sequence[str], rows: Sequence[Sequence[Any]], most: int | None = MAX_CELL
+) -> str:
+    """Aligned columns, whose cells are cut to `most` characters."""
+    lines = [
+        list(header),
+        *([_shortened(format_value(value), most) for value in row] for row in rows),
+    ]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
@@ -21,10 +27,10 @@ def format_value(value: Any) -> str:
     return str(value)
 
 
-def _shortened(text: str) -> str:
+def _shortened(text: str, most: int | None) -> str:
     """A cell's text on one line, so that a line break in it cannot break the table."""
     text = " ".join(text.split())
-    return text if len(text) <= MAX_CELL else f"{text[: MAX_CELL - 1]}…"
+    return text if most is None or len(text) <= most else f"{text[: most - 1]}…"
 
 
 def json_ready(value: Any) -> Any:

@@ -209,7 +209,7 @@ class Calibration(Part):
         if bound is None:
             rising, order = family.probs(*own).sort()
             inside |= torch.empty_like(inside).scatter_(-1, order, rising.cumsum(-1) > 1 - level)
-        return inside
+        return family.completed(inside)
 
     def reference_signals(self) -> Signals:
         """The rows that `drift` compares a batch with."""

@@ -37,7 +37,8 @@ def _explained(error: Any) -> str:
     if hasattr(error, "format_message"):
         return f"{error.format_message()} See natpn --help."
     if isinstance(error, ValueError | OSError | RuntimeError | ImportError):
-        return str(error).replace("load(path, backbone=...)", "--backbone MODEL")
+        message = str(error).replace("load(path, backbone=...)", "--backbone MODEL")
+        return message.replace("order=[lowest, …, highest]", "--order lowest,…,highest")
     return f"{type(error).__name__}: {error}. Set {DEBUG}=1 to see where."
 
 

@@ -21,11 +21,23 @@ DATA_HELP = (
 )
 Head = Annotated[str, typer.Argument(metavar="HEAD", help="A folder that `natpn fit` wrote.")]
 Data = Annotated[Path, typer.Argument(metavar="DATA", help=DATA_HELP)]
+OptionalData = Annotated[
+    Path | None,
+    typer.Argument(metavar="DATA", help=f"{DATA_HELP} With --names it may be left out."),
+]
+Task = Annotated[
+    str,
+    typer.Option(
+        help="classification, multilabel, ordinal, regression, count, angle, direction, anomaly "
+        "or answers."
+    ),
+]
 Sheet = Annotated[
     Path, typer.Option(metavar="FILE", help="The .xlsx, .csv, .tsv or .jsonl to write.")
 ]
 TABLE = ("text_column", "pair_column", "encoding", "decimal")
 LABELLED = (*TABLE, "label_column", "group_column", "id_column")
+NAMING = ("names", "label_names", "order")
 RUNNING = ("batch_size", "device", "backend")
 OPENING = (*RUNNING, "backbone")
 
@@ -34,6 +46,12 @@ def _commands() -> Any:
     from natpn_head.cli import commands
 
     return commands
+
+
+def _fitting() -> Any:
+    from natpn_head.cli import fitting
+
+    return fitting
 
 
 def _settings(text: str) -> Any:
@@ -45,19 +63,13 @@ def _settings(text: str) -> Any:
 
 
 @app.command()
-@with_flags(*LABELLED, *RUNNING)
+@with_flags(*LABELLED, *NAMING, *RUNNING)
 def fit(
     flags: Flags,
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub name or a model's folder.")],
-    data: Data,
     out: Annotated[Path, typer.Option(metavar="HEAD", help="The folder to save the head in.")],
-    task: Annotated[
-        str,
-        typer.Option(
-            help="classification, multilabel, regression, count, angle, direction, anomaly or "
-            "answers."
-        ),
-    ] = "classification",
+    data: OptionalData = None,
+    task: Task = "classification",
     keep_classifier: Annotated[
         bool, typer.Option("--keep-classifier", help="Keep the model's own predictions.")
     ] = False,
@@ -71,6 +83,20 @@ def fit(
     generation: Annotated[
         str | None, typer.Option(metavar="JSON", help="For answers, the decoding settings.")
     ] = None,
+    set_aside: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SHARE",
+            help="Calibrate on this share of the rows. [default: 0.25 with any of the next three]",
+        ),
+    ] = None,
+    false_alarm: Annotated[
+        float | None, typer.Option(help="The most familiar inputs to flag. [default: 0.05]")
+    ] = None,
+    max_error: Annotated[float | None, typer.Option(help="The most errors among accepted.")] = None,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="An HTML page on the rows set aside.")
+    ] = None,
 ) -> None:
     """Fit a head on a model and save it."""
     options: dict[str, Any] = {
@@ -81,14 +107,33 @@ def fit(
     texts = {"prompt": prompt, "max_length": max_length, "long_texts": long_texts}
     if generation is not None:
         options["generation"] = _settings(generation)
-    _commands().fit(model, data, flags, out, options | texts, cache_dir)
+    promise = _fitting().Promise(set_aside, false_alarm, max_error, report)
+    _fitting().fit(model, data, flags, out, options | texts, cache_dir, promise)
 
 
 @app.command()
-@with_flags(*LABELLED, *OPENING)
-def update(flags: Flags, head: Head, data: Data) -> None:
+@with_flags(*TABLE, "label_column", "group_column", "order", *RUNNING)
+def compare(
+    flags: Flags,
+    data: Data,
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[MODEL]...", help="Hub names or folders. [default: a short list]"),
+    ] = None,
+    task: Task = "classification",
+    out: Annotated[
+        Path | None, typer.Option(metavar="HEAD", help="A folder to save the best head in.")
+    ] = None,
+) -> None:
+    """Rank several backbones on your own labelled rows."""
+    _fitting().compare(data, models or [], flags, task, out)
+
+
+@app.command()
+@with_flags(*LABELLED, *NAMING, *OPENING)
+def update(flags: Flags, head: Head, data: OptionalData = None) -> None:
     """Teach a head more rows or new classes, or a table from review or audit, in place."""
-    _commands().update(head, data, flags)
+    _fitting().update(head, data, flags)
 
 
 @app.command()

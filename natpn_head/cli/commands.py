@@ -1,4 +1,4 @@
-"""What each command does, through the public API."""
+"""What the commands on a fitted head do, through the public API; and what all commands share."""
 
 import itertools
 import os
@@ -18,7 +18,6 @@ from natpn_head.cli.flags import Flags
 from natpn_head.cli.label_cells import label_columns
 from natpn_head.cli.maps import MapFolder
 from natpn_head.cli.readers import reader_for
-from natpn_head.cli.sheets import Sheet
 from natpn_head.data.images import UnreadableImageError, open_image
 from natpn_head.encoding.batches import Pass
 from natpn_head.layouts.whole import WholeInputs
@@ -34,35 +33,6 @@ ANSWER_COLUMNS = {"spans": ["location"]} | {
 TEXT_CHUNK, IMAGE_CHUNK = 1024, 256
 
 
-def fit(
-    name: str, path: Path, flags: Flags, out: Path, options: dict[str, Any], cache_dir: Path | None
-) -> None:
-    """Fits a head and saves it. `options` are passed to `attach`."""
-    check_paths(path, out, is_folder=True)
-    model = natpn.attach(name, backend=flags.backend or "torch", **options).to(flags.device)
-    data = data_for(model, path, flags, "train")
-    inputs, labels = data.labelled(model.task, [], required=not options["keep_classifier"])
-    named = {"groups": data.groups(), "ids": data.ids()}
-    model.fit(inputs, labels, batch_size=flags.batch_size, cache_dir=cache_dir, **named)
-    model.save_pretrained(out)
-    say(f"Fitted on {_counted(model, inputs)}, and saved in {out}.")
-
-
-def update(head: str, path: Path, flags: Flags) -> None:
-    model = open_head(head, flags, in_place=True)
-    data = data_for(model, path, flags, "train", Sheet)
-    if data.is_review or data.is_audit:
-        done = data.teach(model)
-        model.save_pretrained(head)
-        say(f"Updated {head}: {done}.")
-        return
-    keeps_classifier = model._scorer().encoder.keeps_classifier
-    inputs, labels = data.labelled(model.task, model.classes or [], required=not keeps_classifier)
-    model.update(inputs, labels, groups=data.groups(), ids=data.ids(), batch_size=flags.batch_size)
-    model.save_pretrained(head)
-    say(f"Updated {head} with {_counted(model, inputs)}.")
-
-
 def calibrate(
     head: str, path: Path, flags: Flags, false_alarm: float, max_error: float | None
 ) -> None:
@@ -72,10 +42,7 @@ def calibrate(
     rates = {"false_alarm": false_alarm, "max_error": max_error}
     model.calibrate(inputs, labels, groups=data.groups(), batch_size=flags.batch_size, **rates)
     model.save_pretrained(head)
-    errors = "" if max_error is None else f", and {max_error:.1%} errors among accepted inputs"
-    say(
-        f"Calibrated {head} on {len(inputs):,} rows: at most {false_alarm:.1%} false alarms{errors}."
-    )
+    say(f"Calibrated {head} on {len(inputs):,} rows: {promised(false_alarm, max_error)}.")
 
 
 def predict(
@@ -236,10 +203,9 @@ def free_name(name: str, added: list[str], own: dict[str, None]) -> str:
     return free
 
 
-def _counted(model: Any, inputs: list[Any]) -> str:
-    return f"{len(inputs):,} rows" + (
-        f" ({len(model.classes):,} classes in all)" if model.classes else ""
-    )
+def promised(false_alarm: float, max_error: float | None) -> str:
+    errors = "" if max_error is None else f", and {max_error:.1%} errors among accepted inputs"
+    return f"at most {false_alarm:.1%} false alarms{errors}"
 
 
 def say(message: str) -> None:

@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -17,6 +18,7 @@ PAIR_HELP = 'The column of second texts. [default: "text_pair", if any]'
 GROUP_HELP = "The column that tells which rows share a user or a document."
 BACKEND_HELP = "torch, onnx or onnx-int8. [default: the head's own; for fit, torch]"
 BACKBONE_HELP = "Where the head's backbone is, if it has moved."
+NAMES_HELP = "The classes' names: one a line in a .txt file, or a table of label and description."
 
 Text = str | None
 
@@ -36,6 +38,9 @@ class Flags:
     device: Annotated[str, Option(help='Where the model runs, such as "cuda".')] = "cpu"
     backend: Annotated[Text, Option(help=BACKEND_HELP)] = None
     backbone: Annotated[Text, Option(metavar="MODEL", help=BACKBONE_HELP)] = None
+    names: Annotated[Path | None, Option(metavar="FILE", help=NAMES_HELP)] = None
+    label_names: Annotated[bool, Option("--label-names", help="Use the labels' own words.")] = False
+    order: Annotated[Text, Option(help="For ordinal labels, their order: low,medium,high.")] = None
     # No flag: the input columns of a head on numbers, or an empty list if it has no names for them.
     features: list[str] | None = None
     # No flag: the kind of answer that the model gives, under --task answers.

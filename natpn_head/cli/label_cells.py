@@ -12,7 +12,7 @@ from typing import Any
 from natpn_head.basics.notices import listed, warn
 from natpn_head.cli.cells import folded, is_blank
 from natpn_head.families import families_for
-from natpn_head.labels import LabelSets
+from natpn_head.labels import Grades, LabelSets
 from natpn_head.labels.names import Numbered
 
 Cell = tuple[str, Any]  # (place, value)
@@ -54,6 +54,8 @@ def parse_labels(cells: list[Cell], task: str, known: list[Any], decimal: str | 
         cells = [(place, _components(value)) for place, value in cells]
         decimal = decimal or _decimal_mark_of_components(cells)
     labels = _classes(cells, known) if kind.has_classes else _numbers(cells, decimal)
+    if issubclass(kind, Grades):
+        return _grades(cells, labels, known, decimal)
     try:
         kind().learn(labels)
     except ValueError as error:  # name the line, not the row's index
@@ -149,6 +151,18 @@ def _classes(cells: list[Cell], known: list[Any]) -> list[Any]:
     if clashes := [labels for labels in alike.values() if len(labels) > 1]:
         warn(f"These labels look alike, but are separate classes: {listed(clashes, 3)}.")
     return [meanings[spelling] for spelling in spellings]
+
+
+def _grades(
+    cells: list[Cell], labels: list[Any], known: list[Any], decimal: str | None
+) -> list[Any]:
+    """Words in the `known` order's spelling, or else numbers, which may be such as 3.5."""
+    if any(isinstance(label, str) for label in known):
+        spellings = {folded(str(label)): label for label in known}
+        return [x if x in known else spellings.get(folded(str(x)), x) for x in labels]
+    if not all(FRACTION.fullmatch(str(x)) or INTEGER.fullmatch(str(x)) for x in labels):
+        return labels
+    return [int(x) if x % 1 == 0 else x for x in _numbers(cells, decimal)]
 
 
 def _check_not_measurements(distinct: int, rows: int) -> None:

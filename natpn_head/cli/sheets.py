@@ -49,7 +49,7 @@ class Sheet(Data):
         labelled, junk, dropped = (len(self.marked(mark)) for mark in (None, JUNK, DROP))
         if not labelled + junk + dropped * self.is_audit:
             raise ValueError(f"No label is filled in in {self.name}. Type some, and save it.")
-        known, scorer = model.classes or [], model._scorer()
+        known, scorer = model.order or model.classes or [], model._scorer()
         corrections, dropped_ids = self.corrections(model.task, known), self.dropped_ids()
         run = Pass(self._flags.batch_size, True)
         added = Request(scorer.source([]), run, unfamiliar=self.strays() or None)
@@ -57,7 +57,9 @@ class Sheet(Data):
             inputs, labels = self.labelled(model.task, known, required=True)
             given = {"labels": labels, "groups": self.groups(), "ids": self.ids()}
             added = replace(added, source=scorer.source(inputs), **given)
-        model._head = with_answers(scorer, corrections, dropped_ids, added)
+        model._head = with_answers(
+            scorer, corrections, dropped_ids, replace(added, order=model._order)
+        )
         return (
             f"{labelled:,} labels, {junk:,} rows of junk" + f", {dropped:,} dropped" * self.is_audit
         )

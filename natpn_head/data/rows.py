@@ -147,6 +147,29 @@ class StrayNames(Rows):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ClassNames(Rows):
+    """The latents of names or descriptions on the CPU, each with its class.
+
+    `scales` turn a two-tower model's cosines into its own logits. They are None where the names
+    went through the same backbone as the inputs.
+    """
+
+    latent: Tensor
+    targets: Tensor
+    scales: Tensor | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unlabelled(Rows):
+    """The latents of inputs that came without labels, with their hashes, groups and ids."""
+
+    latent: Tensor
+    keys: Tensor
+    groups: Tensor
+    ids: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
 class Items(Reading):
     """A reading with one row per item: per whole input, word or cell of a grid.
 
@@ -176,6 +199,17 @@ class Table(Items):
     groups: Tensor
     # (N, bytes), as `ids.packed` gives them. Format 1 had none.
     ids: Tensor | None = None
+
+    @classmethod
+    def empty(cls, width: int) -> Self:
+        """No rows, of classes and of latents this wide."""
+        numbers = dict.fromkeys(("owners", "targets", "keys", "groups"), torch.zeros(0).long())
+        marks = dict.fromkeys(("labelled", "was_trained_on"), torch.zeros(0).bool())
+        return cls.of({"latent": torch.zeros(0, width, dtype=torch.float32)} | numbers | marks)
+
+    def next_owner(self) -> int:
+        """A number above those of all these rows' inputs."""
+        return int(self.owners.max()) + 1 if len(self) else 0
 
     def row_ids(self) -> Tensor:
         """The id of each row's input; by default its number."""

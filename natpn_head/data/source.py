@@ -20,7 +20,8 @@ from natpn_head.data.frames import LABEL_NAMES, features_of, holds, holds_raw_in
 from natpn_head.data.images import is_encoded_image
 from natpn_head.data.mask_sizes import Place, check_mask_sizes
 from natpn_head.labels import Labels, as_rows
-from natpn_head.labels.base import plain
+from natpn_head.labels.base import Label, plain
+from natpn_head.labels.grades import order_of
 from natpn_head.labels.masks import is_picture_path, read_label
 from natpn_head.labels.names import Naming, names_of
 
@@ -38,6 +39,9 @@ class Source:
     knows a single input that looks like several, or like an input and its label. `judge` compares
     a model's own answers with their references.
     """
+
+    # The order of the labels that `find_labels` found, where they came with one.
+    label_order: list[Label] | None = None
 
     def __init__(
         self,
@@ -219,6 +223,7 @@ class Source:
             own = names_of(self._given if given is None else given, LABEL_NAMES)
             self._naming = Naming(own, known, learns)
             given = self._naming.columns(given)
+        self.label_order = order_of(given)
         found = self._carried_labels() if given is None else self.per_input(given, "labels")
         if known is not None and found:
             self._read_label = self._label_reader(found, known, takes_masks)

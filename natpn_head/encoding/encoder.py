@@ -22,7 +22,9 @@ from natpn_head.encoding.processes import ALONE, Team, assemble
 from natpn_head.encoding.reading import precision_name, read_with_torch
 from natpn_head.encoding.unfreezing import Unfreezer
 from natpn_head.labels import Labels
-from natpn_head.layouts import Layout, layout_of_backbone, layout_of_features
+from natpn_head.layouts import WHOLE, Layout, layout_of_backbone, layout_of_features
+
+NAMES_NEED = "names= needs a text encoder, or for pictures a two-tower model such as CLIP."
 
 
 @runtime_checkable
@@ -39,6 +41,20 @@ class KnowsWholeInputs(Protocol):
 
     def is_one_object(self, value: Any) -> bool:
         """Whether a value is one input, and neither a collection nor an input with its label."""
+
+
+@runtime_checkable
+class KnowsNames(Protocol):
+    """An adapter that can tell how its backbone matches names with inputs."""
+
+    def second_tower(self, texts: list[str]) -> tuple[Tensor, float] | None:
+        """A two-tower model's latents of these texts, with the factor from cosines to its logits.
+
+        None if names go the way of any input. Raises if the backbone can read none.
+        """
+
+    def embeds_sentences(self) -> bool:
+        """Whether the backbone is known to have been trained for texts of one meaning to lie close."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +86,14 @@ class Encoder(ABC):
         """The fastest way to compute the `score` of a state that is not stale."""
         score: Callable[[Reading], Outputs] = state.score
         return score
+
+    def read_names(self, texts: list[str], run: Pass) -> tuple[Tensor, float | None]:
+        """The latents of classes' names on the CPU, and for a two-tower model its logits' factor."""
+        raise ValueError(f"A head on features cannot read names. {NAMES_NEED}")
+
+    def matches_names(self) -> bool:
+        """False where there is reason to doubt that names lie near their inputs."""
+        return True
 
     def output_names(self) -> list[Any] | None:
         """The names of a kept classifier's outputs: empty if it has none, None if none is kept."""
@@ -157,6 +181,25 @@ class Backbone(Encoder):
     def batches(self, source: Source, run: Pass) -> Iterator[Batch]:
         source.warn_of_unused_columns()
         return run.watched(read_with_torch(self.adapter, source, run, self.autocast), source)
+
+    def read_names(self, texts: list[str], run: Pass) -> tuple[Tensor, float | None]:
+        adapter = self.adapter
+        if isinstance(adapter, KnowsNames) and (found := adapter.second_tower(texts)):
+            return found
+        refusal = f"A {type(self.module).__name__} cannot read names. {NAMES_NEED}"
+        if adapter.takes_images():
+            raise ValueError(refusal)
+        try:
+            batches = list(
+                self.batches(self.source(texts, None), Pass(run.batch_size, False, WHOLE))
+            )
+        except (ValueError, TypeError, OSError) as error:
+            raise ValueError(f"{refusal} ({error})") from error
+        latent = torch.cat([batch.items.latent.float().cpu() for batch in batches])
+        return latent[torch.cat([batch.inputs.indices for batch in batches]).argsort()], None
+
+    def matches_names(self) -> bool:
+        return not isinstance(self.adapter, KnowsNames) or self.adapter.embeds_sentences()
 
     def output_names(self) -> list[Any] | None:
         return self.adapter.output_names() if self.keeps_classifier else None

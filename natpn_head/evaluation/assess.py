@@ -14,6 +14,7 @@ from natpn_head.evaluation.details import Details, Example
 from natpn_head.evaluation.findings import Display, Findings
 from natpn_head.evaluation.result import Evaluation
 from natpn_head.evaluation.verdict import verdict_of
+from natpn_head.labels import Grades
 from natpn_head.review.traffic import Traffic, plain_values
 
 LEVEL = 0.9
@@ -94,12 +95,25 @@ def _of_classes(
     details.per_class.sort(key=lambda entry: entry["accept"])
     return {
         "accuracy": float(right.mean()),
+        **_of_grades(traffic, targets),
         "ece": metrics.ece(details.confidence, right),
         "brier": float((p.probs - members.float()).square().sum(-1).mean()),
         "aurc": metrics.aurc(details.confidence, details.errors),
         "coverage_90": float((sets | ~members).all(-1).float().mean()),
         "set_size_90": float(sets.sum(-1).float().mean()),
     }
+
+
+def _of_grades(traffic: Traffic, targets: Tensor) -> dict[str, float]:
+    """The mean absolute error, and Cohen's kappa with quadratic weights; nothing without an order."""
+    if not isinstance(traffic.labels, Grades):
+        return {}
+    sizes = np.array(traffic.labels.sizes())
+    truth, said = sizes[targets.numpy()], sizes[traffic.scores.value.numpy()]
+    found = {"mae": float(np.abs(said - truth).mean())}
+    if by_chance := truth.var() + said.var() + (truth.mean() - said.mean()) ** 2:
+        found["weighted_kappa"] = float(1 - np.square(said - truth).mean() / by_chance)
+    return found
 
 
 def _of_numbers(

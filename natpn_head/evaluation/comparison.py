@@ -53,11 +53,13 @@ def compare(
     for hidden in shuffled[: len(present) // count * count].split(count)[:ROUNDS]:
         kept = torch.isin(torch.arange(sample.classes), hidden, invert=True).nonzero()[:, 0]
         rest = sample.keeping(kept)
-        if len(rest.table):
+        if len(rest.table) and not rest.rests_on_names:
             stand_in = fit_head(rest, state.labels.only(kept.tolist()), context).network
             seen = rows if rows.logits is None else replace(rows, logits=rows.logits[:, kept])
             is_hidden = torch.isin(targets, hidden)
             rounds.append(_on(stand_in, rest, seen.take(~is_hidden), seen.take(is_hidden), context))
+    if not rounds:
+        return None
     means = {name: sum(r.aurocs[name] for r in rounds) / len(rounds) for name in rounds[0].aurocs}
     return replace(rounds[0], aurocs=means, hidden_classes=count)
 

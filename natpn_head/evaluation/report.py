@@ -26,6 +26,7 @@ MEANINGS = {
     "auroc_errors_own": "The same by the model's own probability",
     "rmse": "Root mean squared error",
     "mae": "Mean absolute error",
+    "weighted_kappa": "Kappa, with quadratic weights",
     "coverage_90": "Share of targets inside the 90% set or interval",
     "set_size_90": "Mean labels in a 90% set",
     "width_90": "Mean width of a 90% interval",

@@ -60,8 +60,9 @@ def _quality(found: dict[str, float], unit: str | None) -> str:
             f"cover {found['coverage_90']:.1%} of the targets."
         )
     among = f", and wrong on {found['accepted_error']:.1%} of those" if found["accepted"] else ""
+    off = f", and is off by {found['mae']:.2f} on average" if "mae" in found else ""
     return (
-        f"The head is right on {found['accuracy']:.1%} of {found['rows']:,} rows. It is sure enough "
+        f"The head is right on {found['accuracy']:.1%} of {found['rows']:,} rows{off}. It is sure enough "
         f"to accept {found['accepted']:.1%}{among}."
     )
 

@@ -25,6 +25,8 @@ class Views(NamedTuple):
     plain: Tensor
     # (B, h · w): how far each patch of a picture is from the good ones; for task="anomaly" only.
     patches: Tensor | None = None
+    # (..., C): the cosines to the classes, where they have names.
+    likeness: Tensor | None = None
 
     @classmethod
     def of(

@@ -7,6 +7,7 @@ from natpn_head.families.correctness import CorrectnessFamily
 from natpn_head.families.negative_binomial import NegativeBinomialFamily
 from natpn_head.families.no_target import NoTargetFamily
 from natpn_head.families.normal import NormalFamily
+from natpn_head.families.ordinal import OrdinalFamily
 from natpn_head.families.poisson import PoissonFamily
 from natpn_head.families.von_mises import VonMisesFamily
 from natpn_head.families.von_mises_fisher import VonMisesFisherFamily
@@ -16,6 +17,7 @@ __all__ = ["FAMILIES", "Family", "Posterior", "families_for"]
 _ALL: list[type[Family]] = [
     CategoricalFamily,
     BernoulliFamily,
+    OrdinalFamily,
     NormalFamily,
     PoissonFamily,
     NegativeBinomialFamily,

@@ -44,6 +44,8 @@ class Family(Part, ABC):
     needs_spread: ClassVar[bool] = False
     # Whether the outputs are logits, whose scale is a temperature.
     tempered: ClassVar[bool] = False
+    # Whether the classes have an order.
+    is_ordered: ClassVar[bool] = False
     # Whether a backbone's own outputs have one obvious meaning for this family.
     can_keep_classifier: ClassVar[bool] = False
     # Whether the prediction for an input of no known kind is sure to be wrong.
@@ -277,6 +279,10 @@ class ClassFamily(Family):
         predicted = self.members(self.value(estimate, log_evidence))
         prior_wins = (log_evidence < self.log_prior_evidence)[..., None]
         return scores.masked_fill(predicted | prior_wins, -math.inf)
+
+    def completed(self, inside: Tensor) -> Tensor:
+        """A (..., C) mask of label sets, with any further labels that such a set must hold."""
+        return inside
 
     def nonconformity(self, estimate: Tensor, log_evidence: Tensor, targets: Tensor) -> Tensor:
         scores = self.label_scores(estimate, log_evidence)

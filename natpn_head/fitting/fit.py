@@ -51,7 +51,7 @@ def fit_head(
     parts = of_these_inputs(sample.parts, sample.table.keys)
     given = with_patches_of_every_row(replace(sample, parts=parts))
     sample, tame = without_wild_rows(given)
-    recipe = recipe_for(context)(sample, labels, context)
+    recipe = recipe_for(context, sample)(sample, labels, context)
     with full_products(context.device):
         folds = recipe.folds()
         if trained is None:

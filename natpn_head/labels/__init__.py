@@ -3,6 +3,7 @@
 from natpn_head.labels.absent import NoLabels
 from natpn_head.labels.base import Label, Labels, as_rows
 from natpn_head.labels.classes import ClassLabels, LabelSets
+from natpn_head.labels.grades import Grades
 from natpn_head.labels.numbers import Angles, Counts, Directions, RealTargets
 from natpn_head.labels.verdicts import Verdicts
 
@@ -11,6 +12,7 @@ __all__ = [
     "ClassLabels",
     "Counts",
     "Directions",
+    "Grades",
     "Label",
     "LabelSets",
     "Labels",

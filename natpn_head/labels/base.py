@@ -83,6 +83,8 @@ class Labels(ABC):
     own_names: list[Label] | None = None
     # What the source of the fit called class or target 0, 1, …, if it had names for them.
     names: list[str] | None = None
+    # Of ordered classes, from low to high. It may have some that no row has yet.
+    order: list[Label] | None = None
 
     has_classes: ClassVar[bool] = False
     # Whether a fit can do without them, as the backbone has predictions of its own.
@@ -92,7 +94,19 @@ class Labels(ABC):
 
     def only(self, indices: Iterable[int]) -> Self:
         """The label set with only the classes at these indices."""
-        return replace(self, classes=[self.classes[index] for index in indices])
+        return self.with_classes([self.classes[index] for index in indices])
+
+    def with_classes(self, classes: list[Label]) -> Self:
+        return replace(self, classes=classes)
+
+    def in_order(self, order: list[Label] | None) -> Self:
+        """The label set with this order of its classes, if they are of a kind that has one."""
+        return self
+
+    def renamed(self, names: list[Label]) -> Self:
+        """The label set with a new name for each class. Two of one name become one."""
+        # A data set's names for the old numbers would now point at other classes.
+        return replace(self, classes=list(dict.fromkeys(names)), names=None)
 
     def as_targets(self, predictions: Tensor) -> Tensor:
         """Predictions in the form of targets, to stand in for missing labels."""

@@ -1,5 +1,6 @@
 """Labels that name classes."""
 
+import math
 from dataclasses import replace
 from typing import Any, Self
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from natpn_head.basics.notices import listed
 from natpn_head.labels.base import (
     IGNORE,
     Label,
@@ -24,6 +26,8 @@ class ClassLabels(Labels):
     """One class per row: strings, integers or booleans."""
 
     has_classes = True
+    # Whether a number such as 3.5 can be a class.
+    takes_fractions = False
 
     def depth(self) -> int:
         return 0
@@ -46,6 +50,14 @@ class ClassLabels(Labels):
                 classes[index] = label
         return own
 
+    def check_names(self, names: list[Any]) -> None:
+        """Raises if these cannot be the classes: at a missing one, or at mixed types."""
+        labels = [self._label(name, index, in_row) for index, name in enumerate(names)]
+        if len({isinstance(label, str) for label in labels}) > 1:
+            raise ValueError(
+                f"Some of {listed(labels)} are of another type. Use all strings or all integers."
+            )
+
     def decode(self, values: Tensor) -> Any:
         return np.array(self.classes, dtype=object)[values.numpy()].tolist()
 
@@ -55,9 +67,20 @@ class ClassLabels(Labels):
     def indices_of(self, values: list[Any], where: Where = in_row) -> Tensor:
         """Each single label's class, or −1 if it is not one of ours. Raises at one that is no label."""
         lookup, folds = self._lookup(), self.own_names is not None
-        labels = (_class_label(x, index, where) for index, x in enumerate(values))
+        labels = (self._label(x, index, where) for index, x in enumerate(values))
         found = [lookup.get(x, lookup.get(_folded(x), -1) if folds else -1) for x in labels]
         return torch.tensor(found, dtype=torch.long)
+
+    def _label(self, value: Any, index: int, where: Where) -> Label:
+        """One label in Python's own types. Raises, with the fix, if the value cannot be one."""
+        label = _class_label(value, index, where)
+        is_fraction = isinstance(label, float) and not label.is_integer()
+        if is_fraction and not (self.takes_fractions and math.isfinite(float(label))):
+            raise ValueError(
+                f'The label {label} in {where(index)} is not a class. Use task="regression" for '
+                "real values, or strings to name the classes."
+            )
+        return label
 
     def _lookup(self) -> dict[Label, int]:
         """From each accepted spelling of a class to its index. A kept classifier has several."""
@@ -74,7 +97,7 @@ class ClassLabels(Labels):
             return self
         first_seen: dict[Label, int] = {}
         for index, value in enumerate(values):
-            first_seen.setdefault(_class_label(value, index, where), index)
+            first_seen.setdefault(self._label(value, index, where), index)
         known = set(self.classes)
         new = [label for label in first_seen if label not in known]
         example = (self.classes or new or [0])[0]
@@ -92,7 +115,7 @@ class ClassLabels(Labels):
             fix = "Correct it, or teach it with update()."
             if self.own_names is not None:
                 fix = "keep_classifier=True cannot add classes: use these or their indices."
-            label = _class_label(values[index], index, where)
+            label = self._label(values[index], index, where)
             shown = f"{self.classes[:10]}{' …' if len(self.classes) > 10 else ''}"
             raise ValueError(f"The label {label!r} in {where(index)} is not in {shown}. {fix}")
         return indices
@@ -103,7 +126,7 @@ def _folded(label: Label) -> Label:
 
 
 def _class_label(value: Any, index: int, where: Where) -> Label:
-    """One class label in Python's own types. Raises, with the fix, if the value cannot be one."""
+    """A string, a number or a boolean. Raises, with the fix, at any other value."""
     value = plain(value)
     if is_sequence(value) and len(value) == 1:
         value = plain(value[0])
@@ -118,11 +141,6 @@ def _class_label(value: Any, index: int, where: Where) -> Label:
         raise ValueError(
             f"The label in {where(index)} is -100, which marks tokens and pixels to ignore and "
             "cannot be a class. Drop that row, or give its class another number."
-        )
-    if isinstance(value, float) and not value.is_integer():
-        raise ValueError(
-            f'The label {value} in {where(index)} is not a class. Use task="regression" for '
-            "real values, or strings to name the classes."
         )
     if not isinstance(value, str | int | float):
         raise ValueError(

@@ -6,6 +6,8 @@ n = N · p(z)
 posterior = family.update(χ, n)
 """
 
+from typing import Self
+
 import torch
 from torch import Tensor
 
@@ -15,6 +17,7 @@ from natpn_head.basics.part import Part
 from natpn_head.data.rows import Outputs, Reading
 from natpn_head.density.affine import Affine
 from natpn_head.density.bank import Bank, stacked_views, vote_logits
+from natpn_head.density.mixing import Mixing
 from natpn_head.density.reductions import length
 from natpn_head.evidence import Evidence, Views, WeightedSum
 from natpn_head.families import Family
@@ -29,8 +32,15 @@ def finite_or_none(log_evidence: Tensor, usable: Tensor) -> Tensor:
     return torch.where(usable & (log_evidence > NO_EVIDENCE), log_evidence, NO_EVIDENCE)
 
 
+def blended(
+    logits: Tensor, votes: Tensor, blend: tuple[float, float], mixing: Mixing | None
+) -> Tensor:
+    """Joins logits and votes: by the two `blend` factors, or for ordered classes by `mixing`."""
+    return blend[0] * logits + blend[1] * votes if mixing is None else mixing.forward(logits, votes)
+
+
 class PosteriorNetwork(Part):
-    """A linear decoder, whose outputs are blended with a bank's votes by the two `blend` factors.
+    """A linear decoder, whose outputs are `blended` with a bank's votes if there is a `blend`.
 
     That bank is `voter`, or else the evidence's own. Votes rest on remembered latents, so a
     backbone that is being trained does without them. A kept classifier's logits stand in for the
@@ -49,11 +59,12 @@ class PosteriorNetwork(Part):
         blend: tuple[float, float] | None = None,
         voter: Bank | None = None,
         verifier: Verifier | None = None,
+        mixing: Mixing | None = None,
     ) -> None:
         super().__init__()
         self.width, self.family = width, family
         self.bottleneck, self.decoder, self.evidence = bottleneck, decoder, evidence
-        self.blend, self.voter, self.verifier = blend, voter, verifier
+        self.blend, self.voter, self.verifier, self.mixing = blend, voter, verifier, mixing
 
     def forward(self, reading: Reading, with_votes: bool = True) -> tuple[Tensor, Tensor]:
         """The estimate χ(x) and the (...) log n(x), of which `family.posterior` makes the update."""
@@ -61,10 +72,13 @@ class PosteriorNetwork(Part):
         outputs, views = self.outputs(reading, with_votes)
         return self.family.link(outputs), finite_or_none(self.log_evidence(views), usable)
 
+    def encode(self, views: Views) -> Tensor:
+        """The narrow latent z."""
+        return self.evidence.encode(views)
+
     def log_evidence(self, views: Views) -> Tensor:
         """log n = log N + log p(z)."""
-        z = self.evidence.encode(views)
-        log_density: Tensor = self.evidence.flow(z)
+        log_density: Tensor = self.evidence.flow(self.encode(views))
         return self.evidence.log_budget + log_density
 
     def outputs(self, reading: Reading, with_votes: bool = True) -> tuple[Tensor, Views]:
@@ -76,8 +90,18 @@ class PosteriorNetwork(Part):
         if self.blend and with_votes:
             near = views.near if self.voter is None else self.voter.forward(latent, reading.layers)
             assert near.votes is not None
-            outputs = self.blend[0] * outputs + self.blend[1] * vote_logits(near.votes)
+            outputs = blended(outputs, vote_logits(near.votes), self.blend, self.mixing)
         return outputs, views
+
+    def without_votes(self) -> "PosteriorNetwork":
+        """The network without the parts of its decoder that rest on remembered latents."""
+        has_any = self.blend or self.verifier
+        return self.replace(blend=None, voter=None, verifier=None, mixing=None) if has_any else self
+
+    def with_weights_of(self, other: "PosteriorNetwork") -> Self:
+        """This network, with the other's trainable layers in place of its own."""
+        own = self.arguments().keys() & {"bottleneck", "decoder"}
+        return self.replace(**{name: getattr(other, name) for name in own})
 
     def voting_bank(self) -> Bank | None:
         return (self.voter or self.evidence.bank) if self.blend else None

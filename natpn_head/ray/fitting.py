@@ -86,7 +86,9 @@ def fit(
         own_labels = _by_name(own_labels, model.task, encoder.keeps_classifier)
     read = partial(_read_in_workers, model, rows, workers, options)
     given = (own_labels, own_groups, own_ids, unfamiliar)
-    request = local.Request(source, run, *given, columns=rows.feature_names, read=read)
+    request = local.Request(
+        source, run, *given, columns=rows.feature_names, read=read, order=model._order
+    )
     model._head = local.fit(encoder, model._head, context, request)
     return model
 

@@ -26,7 +26,7 @@ SHIFTS = {
 
 
 def explanations(
-    traffic: Traffic, sample: Sample | None, shift: ShiftSignal | None, k: int
+    traffic: Traffic, sample: Sample | None, shift: ShiftSignal | None, k: int, known: str
 ) -> Explanations:
     """Each item's decision, with its reason, its signals and its `k` nearest training rows."""
     p, rows = traffic.prediction, range(len(traffic))
@@ -42,7 +42,7 @@ def explanations(
         own = {name: column[row] for name, column in signals.items()}
         reason = "Its features are NaN or infinite."
         if readable[row]:
-            reason = _reason(traffic, row, own, like_strays[row])
+            reason = _reason(traffic, row, own, like_strays[row], known)
         answer = (values[row], p.decision[row], reason)
         found.append(Explanation(*answer, own, neighbours[row], *places[row]))
     return Explanations(found)
@@ -83,11 +83,13 @@ def _neighbours(traffic: Traffic, sample: Sample, k: int) -> list[list[Neighbour
     return [flat[k * row : k * (row + 1)] if ok else [] for row, ok in enumerate(traffic.readable)]
 
 
-def _reason(traffic: Traffic, row: int, signals: dict[str, float], is_like_stray: bool) -> str:
-    """The sentence that explains one item's decision."""
+def _reason(
+    traffic: Traffic, row: int, signals: dict[str, float], is_like_stray: bool, known: str
+) -> str:
+    """The sentence that explains one item's decision. `known` says what the head has learnt from."""
     p = traffic.prediction
     if p.decision[row] == "unfamiliar":
-        what = "It is like a known stray" if is_like_stray else "It is unlike the training rows"
+        what = "It is like a known stray" if is_like_stray else f"It is unlike {known}"
         if not is_like_stray and (spot := _worst_spot(traffic.take([row]))):
             what = (
                 f"The part at x = {spot[0]}, y = {spot[1]} is unlike any in the training pictures"
@@ -99,9 +101,9 @@ def _reason(traffic: Traffic, row: int, signals: dict[str, float], is_like_stray
         name = min(names, key=lambda name: signals[name])
         return f"{SHIFTS.get(name, 'Its form is unusual')}: {_few(signals[name])} are so far out."
     if p.confidence is None:
-        return "It is like the training rows."
+        return f"It is like {known}."
     if p.decision[row] == "accept":
-        return f"It is like the training rows, and the head is {p.confidence[row]:.0%} sure."
+        return f"It is like {known}, and the head is {p.confidence[row]:.0%} sure."
     if p.probs is None:
         return f"It is familiar, but its answer is only {p.confidence[row]:.0%} likely to be right."
     probs = p.probs[row]

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 
 from natpn_head.basics.precision import float32_by_default, full_products
+from natpn_head.data.rows import at_most
+from natpn_head.density.latent_map import directions
+from natpn_head.density.prototypes import seen_from
 from natpn_head.fitting.gathering.sample import Sample
 from natpn_head.review.grouping import new_groups
 from natpn_head.review.junk import STRAY_DEVIATIONS, far_and_lone, is_like_a_stray, isolation
@@ -21,6 +24,8 @@ CANDIDATES_PER_PICK, MIN_CANDIDATES = 10, 1000
 FAR_SHARE, PICKS_PER_FAR_GROUP = 0.08, 2
 # A person is shown this many examples of each group, and no accepted input of more confidence.
 CENTRAL, SURE = 3, 0.9
+# Without rows to judge by, this share of the pool with the least evidence is taken for junk.
+OFF_TOPIC_SHARE = 0.25
 
 
 @float32_by_default()
@@ -30,9 +35,42 @@ def worth_labelling(traffic: Traffic, sample: Sample, n: int) -> Tensor:
 
     If those are too few, junk comes next, then copies, then inputs that the head already has.
     """
-    latent, uncertainty = traffic.latent, _uncertainty(traffic)
+    uncertainty = _uncertainty(traffic)
     is_first, is_had = _is_first(traffic), _is_had(traffic, sample)
     is_open = is_first & ~is_had & traffic.readable
+    if sample.rests_on_names:
+        is_junk, chosen = _first_picks(traffic, is_open, n)
+    else:
+        is_junk, chosen = _later_picks(traffic, sample, is_open, uncertainty, n)
+    tiers = 1 + is_junk + 2 * ~is_first + 4 * is_had + 8 * ~traffic.readable
+    order = torch.where(is_junk, traffic.scores.log_evidence, uncertainty).argsort(descending=True)
+    rest = order[tiers[order].argsort(stable=True)]
+    ranked = torch.cat([chosen, rest])
+    firsts = np.unique(traffic.scores.owners[ranked].numpy(), return_index=True)[1]
+    return ranked[np.sort(firsts)[:n]]
+
+
+def _first_picks(traffic: Traffic, is_open: Tensor, n: int) -> tuple[Tensor, Tensor]:
+    """For a head that has little but names: a mask of junk, and typical items of the others.
+
+    A first row should show what its class is usually like, and a doubtful one does not.
+    """
+    evidence, rows = traffic.scores.log_evidence, is_open.nonzero()[:, 0]
+    rows = rows[evidence[rows].argsort(descending=True, stable=True)]
+    rows = rows[: max(n, round((1 - OFF_TOPIC_SHARE) * len(rows)))]
+    is_junk = torch.ones_like(is_open).index_fill(0, rows, False)
+    rows = rows[at_most(len(rows), max(CANDIDATES_PER_PICK * n, MIN_CANDIDATES))]
+    if len(rows) > n:
+        points = directions(traffic.latent[rows].float())
+        rows = rows[_varied(seen_from(points.mean(0), points), torch.ones(len(rows)), n)]
+    return is_junk, rows
+
+
+def _later_picks(
+    traffic: Traffic, sample: Sample, is_open: Tensor, uncertainty: Tensor, n: int
+) -> tuple[Tensor, Tensor]:
+    """A mask of junk; and uncertain items of the others, with a few from far groups."""
+    latent = traffic.latent
     far = far_and_lone(sample, latent)[0]
     is_junk = far | is_like_a_stray(sample, latent)
     is_junk |= isolation(sample, latent, traffic.keys) > STRAY_DEVIATIONS
@@ -42,13 +80,7 @@ def worth_labelling(traffic: Traffic, sample: Sample, n: int) -> Tensor:
     rows, wanted = rows[: max(CANDIDATES_PER_PICK * n, MIN_CANDIDATES)], n - len(probes)
     if len(rows) > wanted:
         rows = rows[_varied(Space.of(sample).points(latent[rows]), uncertainty[rows], wanted)]
-    tiers = 1 + is_junk + 2 * ~is_first + 4 * is_had + 8 * ~traffic.readable
-    order = torch.where(is_junk, traffic.scores.log_evidence, uncertainty).argsort(descending=True)
-    chosen = torch.cat([rows, probes])
-    rest = order[tiers[order].argsort(stable=True)]
-    ranked = torch.cat([chosen, rest])
-    firsts = np.unique(traffic.scores.owners[ranked].numpy(), return_index=True)[1]
-    return ranked[np.sort(firsts)[:n]]
+    return is_junk, torch.cat([rows, probes])
 
 
 def worth_a_look(traffic: Traffic, sample: Sample, found: Discovery, most: int) -> Tensor:

@@ -25,6 +25,7 @@ class Labels(Struct):
     shape_is_known: bool
     own_names: list[Label] | None
     names: list[str] | None = None
+    order: list[Label] | None = None
 
 
 class State(Struct):

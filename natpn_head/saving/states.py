@@ -6,7 +6,7 @@ from dataclasses import asdict
 import torch
 from torch import Tensor
 
-from natpn_head.data.rows import Parts, Patches, StrayNames, Strays, Table
+from natpn_head.data.rows import ClassNames, Parts, Patches, StrayNames, Strays, Table, Unlabelled
 from natpn_head.density.moments import Moments
 from natpn_head.fitting.gathering.memory import Memory, no_keys
 from natpn_head.fitting.gathering.sample import Sample
@@ -25,6 +25,8 @@ OPTIONAL = {
     "patches": Patches,
     "stray_names": StrayNames,
     "parts": Parts,
+    "names": ClassNames,
+    "unlabelled": Unlabelled,
 }
 
 
@@ -83,7 +85,7 @@ def _restore_memory(saved: schema.Memory, reader: Reader, layout: Layout) -> Mem
         columns[name.partition(".")[0]][name.partition(".")[2]] = tensor
     table = Table.of(migrated_table(columns["table"], layout.per_position))
     own = {name: kind(**columns[name]) for name, kind in OPTIONAL.items() if name in columns}
-    own |= {"unit": saved.unit, "next_id": saved.next_id or int(table.owners.max()) + 1}
+    own |= {"unit": saved.unit, "next_id": saved.next_id or table.next_owner()}
     sample = Sample(table, saved.classes, tensors["seen"], **own)
     return Memory(sample, tensors[saved.trained] if saved.trained else no_keys(), saved.file)
 

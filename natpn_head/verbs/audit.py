@@ -13,7 +13,7 @@ from natpn_head.verbs.scorers import OneScorer
 
 def audit(scorer: OneScorer) -> Audit:
     """Ranks the remembered rows, and warns where they cannot show every wrong label."""
-    sample = scorer.state.memory.sample("audit")
+    sample = scorer.state.memory.rows("audit")
     scorer.check_weights()
     if sample.spill is not None:
         warn(

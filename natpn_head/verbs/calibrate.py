@@ -55,8 +55,10 @@ def calibrate(
     family, earlier = scorer.family.on_cpu(), scorer.calibration.on_cpu()
     _require_readable(scores, false_alarm)
     factor, is_kept = earlier.sharpening, all(m.encoder.keeps_classifier for m in scorer.members)
-    if labelled and is_kept and family.tempered:
+    if labelled and (is_kept or scorer.has_only_names()) and family.tempered:
         factor = _sharpening(family, scores)
+    elif scorer.has_only_names() and not len(earlier.nonconformity):
+        warn("These inputs set the threshold. Without their labels, confidence stays uncalibrated.")
     scores = replace(scores, estimate=sharpened(scores.estimate, factor))
     assert given.keys is not None
     firsts = torch.from_numpy(np.unique(given.keys.numpy(), return_index=True)[1])
@@ -173,7 +175,7 @@ def _warn_of_weak_rows(scorer: Scorer, keys: Tensor, rows: Scores) -> None:
     if (distinct := len(keys.unique())) <= len(keys) / 2:
         warn(f"Only {distinct} of these {len(keys)} rows differ, so the thresholds are rough.")
     if classes := scorer.family.strata:
-        sample = scorer.members[0].state.memory.kept
+        sample = scorer.members[0].state.memory.comparable
         # Without labels, the predictions show which classes are there.
         found = rows.value if rows.targets is None else rows.with_labels()[1]
         totals = torch.ones(classes) if sample is None else sample.totals()

@@ -12,18 +12,19 @@ from natpn_head.data.ids import Id, among, checked_id, packed, unpacked
 from natpn_head.density.latent_map import directions
 from natpn_head.density.moments import Moments, group_means
 from natpn_head.encoding.groups import keys_of_group
+from natpn_head.fitting.gathering.naming import MAX_UNLABELLED
 from natpn_head.fitting.gathering.sample import Sample
-from natpn_head.labels import ClassLabels, as_rows
+from natpn_head.labels import ClassLabels, Label, as_rows
 from natpn_head.labels.names import Naming
 from natpn_head.layouts import WHOLE
 from natpn_head.layouts.base import plain_locations
 from natpn_head.state import FitState
 from natpn_head.verbs.fit import grown
 from natpn_head.verbs.scorers import OneScorer
-from natpn_head.verbs.update import refit, remembered
+from natpn_head.verbs.update import refit, remembered, renumbered
 
 
-def relabel(scorer: OneScorer, changes: Any) -> FitState:
+def relabel(scorer: OneScorer, changes: Any, order: list[Label] | None = None) -> FitState:
     """Changes the labels of remembered items: by their id, or by (id, location) within an input."""
     scorer.family.require_target("relabel")
     pairs, sample = _pairs(changes, "relabel", "{row_id: label}"), remembered(scorer, "relabel")
@@ -32,8 +33,8 @@ def relabel(scorer: OneScorer, changes: Any) -> FitState:
     places = _places_of([name for name, _ in pairs], sample)
     by_name = Naming(None, scorer.labels, learns=False)
     rows = list(map(by_name.label, as_rows([label for _, label in pairs])))
-    known = grown(WHOLE, scorer.labels, rows)
-    sample = sample.with_more_classes(len(known.classes) - len(scorer.labels.classes))
+    known = grown(WHOLE, scorer.labels.in_order(order), rows)
+    sample = renumbered(sample, scorer.labels, known)
     table, where = sample.table, (places,)
     targets = table.targets.index_put(where, known.encode(rows).to(table.targets.dtype))
     table = replace(table, targets=targets, labelled=table.labelled.index_fill(0, places, True))
@@ -49,11 +50,10 @@ def rename_labels(scorer: OneScorer, changes: Any) -> FitState:
     names, by_name = list(known.classes), Naming(None, known, learns=False)
     for old, new in pairs:
         names[known.index_of(by_name.label(old))] = as_rows([new])[0]
-    ClassLabels().learn(names)  # raises at a missing name, or at mixed types
+    known.check_names(names)
     if names == known.classes:
         return scorer.state
-    # A data set's names for the old numbers would now point at other classes.
-    renamed = replace(known, classes=list(dict.fromkeys(names)), names=None)
+    renamed = known.renamed(names)
     if len(renamed.classes) == len(names):  # nothing to fit, so the guarantees stay
         scorer.check_weights()
         return scorer.state.replace(labels=renamed)
@@ -81,9 +81,14 @@ def forget(scorer: OneScorer, ids: Any, groups: Any) -> FitState:
     hashes = torch.tensor([key for x in wanted_groups for key in keys_of_group(x)]).long()
     table, seen = sample.table, sample.seen
     is_gone = among(table.row_ids(), wanted) | torch.isin(table.groups, hashes)
-    if is_gone.all():
+    if is_gone.all() and sample.names is None:
         raise ValueError("That would forget every row. Delete the head and its folder instead.")
     rest, gone = table.take(~is_gone), table.keys[is_gone]
+    if (unlabelled := sample.unlabelled) is not None:
+        is_wanted = among(unlabelled.ids, wanted) | torch.isin(unlabelled.groups, hashes)
+        unlabelled = unlabelled.take(~is_wanted & ~torch.isin(unlabelled.keys, gone))
+        unlabelled = replace(unlabelled, ids=packed(unpacked(unlabelled.ids)))
+        sample = replace(sample, unlabelled=unlabelled or None)
     if (names := sample.stray_names) is not None:
         is_named = among(names.ids, wanted) | torch.isin(names.groups, hashes)
         sample, gone = sample.without_stray_names(is_named), torch.cat([gone, names.keys[is_named]])
@@ -99,7 +104,8 @@ def forget(scorer: OneScorer, ids: Any, groups: Any) -> FitState:
         sample = sample.with_only_strays(~(is_unnamed & torch.isin(sample.strays.keys, gone)))
     # Packed anew, as the padding would tell the length of a forgotten id.
     rest = replace(rest, ids=packed(unpacked(rest.row_ids())))
-    sample = _without_spill(replace(sample, table=rest, seen=rest.keys.unique()))
+    sample = replace(sample, table=rest)
+    sample = _without_spill(replace(sample, seen=sample.keys()))
     trained = state.memory.trained
     memory = replace(state.memory, trained=trained[~torch.isin(trained, gone)])
     new = refit(scorer.with_state(state.replace(memory=memory)), sample, scorer.labels)
@@ -160,15 +166,16 @@ def _require_present(sample: Sample, ids: list[Id], groups: list[Any]) -> None:
     """
     present_ids = set(map(str, unpacked(sample.table.row_ids())))
     present_groups = set(sample.table.groups.tolist())
-    if (names := sample.stray_names) is not None:
-        present_ids |= set(map(str, unpacked(names.ids)))
-        present_groups |= set(names.groups.tolist())
+    for others in (x for x in (sample.stray_names, sample.unlabelled) if x is not None):
+        present_ids |= set(map(str, unpacked(others.ids)))
+        present_groups |= set(others.groups.tolist())
+    is_sampled = sample.spill is not None or len(sample.unlabelled or ()) == MAX_UNLABELLED
     absent = {
         "id": [row_id for row_id in ids if str(row_id) not in present_ids],
         "group": [group for group in groups if not keys_of_group(group) & present_groups],
     }
     for kind, values in absent.items():
-        if values and sample.spill is None:
+        if values and not is_sampled:
             raise ValueError(_no_such(kind, values, sample))
         if values:
             warn(
@@ -207,4 +214,4 @@ def _merging(sample: Sample, numbers: Tensor) -> Sample:
         counts = spill.counts.new_zeros(count).index_add(0, numbers, spill.counts)
         spill = Moments(counts, means, spill.scatter + (weights * gaps).T @ gaps)
     table = replace(table, targets=numbers[table.targets])
-    return replace(sample, table=table, classes=count, spill=spill)
+    return replace(sample, table=table, classes=count, spill=spill).with_names_renumbered(numbers)

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from natpn_head.fitting.context import Context
 from natpn_head.fitting.fit import Fit, fit_head
 from natpn_head.fitting.gathering.collect import Job, collect
 from natpn_head.fitting.gathering.memory import Memory, no_keys
+from natpn_head.fitting.gathering.naming import read_names, with_unlabelled, without_rows
 from natpn_head.fitting.gathering.row_ids import RowIds
 from natpn_head.fitting.gathering.sample import Sample
 from natpn_head.fitting.gathering.strays import with_strays
@@ -29,9 +31,10 @@ from natpn_head.fitting.rare_classes import class_offsets_of
 from natpn_head.fitting.recipes import recipe_for
 from natpn_head.fitting.training.joint import train_jointly
 from natpn_head.fitting.weaknesses import warn_of_weaknesses
-from natpn_head.labels import Labels
+from natpn_head.labels import Label, Labels
 from natpn_head.layouts import LAYOUTS, TASK_LAYOUTS, WHOLE, Layout
 from natpn_head.state import FitState, Staleness
+from natpn_head.verbs.naming import check_names_apply, warn_of_doubtful_names, with_named_classes
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,20 @@ class Request:
     train_backbone: bool | int = False
     columns: list[str] | None = None
     read: Callable[[Source, Pass], Iterator[Batch]] | None = None
+    names: Any = None
+    order: list[Label] | None = None
+
+    def ordered(self, known: Labels) -> Labels:
+        """The label set in the order that was asked for, or in a longer one that the labels have."""
+        asked, own = self.order, self.source.label_order
+        if asked and own:
+            shared = set(asked) & set(own)
+            if [x for x in asked if x in shared] != [x for x in own if x in shared]:
+                raise ValueError(
+                    f"order is {asked}, but the labels' own is {own}. Drop one of them."
+                )
+        is_longer = own and set(own) >= {*(asked or ()), *known.classes}
+        return known.in_order(own if is_longer or not (asked or known.classes) else asked)
 
 
 def fit(encoder: Encoder, earlier: FitState | None, context: Context, request: Request) -> FitState:
@@ -58,6 +75,8 @@ def fit(encoder: Encoder, earlier: FitState | None, context: Context, request: R
     if request.train_backbone and isinstance(encoder, OnnxBackbone):
         raise ValueError(CANNOT_TRAIN)
     recipe_for(context).check(context.settings, bool(request.train_backbone))
+    if request.names is not None:
+        return _fit_with_names(encoder, earlier, context, request)
     layout, known, rows = _first_labels(encoder, context, request)
     job = job_of(encoder, context, request, layout, grown(layout, known, rows), rows is not None)
     strays = stray_source(encoder, context, request.unfamiliar, request.columns)
@@ -77,6 +96,35 @@ def fit(encoder: Encoder, earlier: FitState | None, context: Context, request: R
         return state_of(fitted, encoder, context, None, trained=trained, is_tuned=True, **own)
 
 
+def _fit_with_names(
+    encoder: Encoder, earlier: FitState | None, context: Context, request: Request
+) -> FitState:
+    """Fits on names, with labelled rows, unlabelled inputs or neither."""
+    check_names_apply(encoder, context, request.train_backbone)
+    layout: Layout = WHOLE
+    known, rows = families_for(context.task)[0].labels(), None
+    if request.source.count() or request.labels is not None:
+        layout, known, rows = _first_labels(encoder, context, request)
+        known = known if rows is None else known.learn(*layout.item_labels(known, rows))
+    known, words = with_named_classes(request.names, known, layout)
+    known.check_fittable("Give more names.")
+    strays = stray_source(encoder, context, request.unfamiliar, request.columns)
+    job = job_of(encoder, context, request, layout, known, rows is not None)
+    # The first input tells a two-tower model which tower is for the inputs.
+    for item, _ in islice(job.source, 1):
+        list(encoder.batches(encoder.source([item], request.columns), Pass(1, False, layout)))
+    sample = without_rows(read_names(encoder, words, known, job.run), len(known.classes))
+    if job.has_labels:
+        sample = collect(job, encoder.batches(job.source, job.run), sample)
+    elif job.source.count():
+        sample = with_unlabelled(sample, job, encoder.batches(job.source, job.run))
+    warn_of_doubtful_names(encoder, sample, known, is_first_fit=True)
+    trained, is_tuned = (no_keys(), False) if earlier is None else _training_of(earlier, encoder)
+    sample = with_trained_rows(with_strays(sample, encoder, strays, job.run), trained)
+    own = {"layout": layout, "columns": request.columns, "trained": trained, "is_tuned": is_tuned}
+    return state_of(fit_head(sample, known, context), encoder, context, None, **own)
+
+
 def _first_labels(
     encoder: Encoder, context: Context, request: Request
 ) -> tuple[Layout, Labels, list[Any] | None]:
@@ -84,17 +132,18 @@ def _first_labels(
     kind, source = families_for(context.task)[0].labels, request.source
     layout = TASK_LAYOUTS.get(context.task) or LAYOUTS.get(context.settings.layout or "")
     names = encoder.output_names()
-    are_optional = names is not None and not request.train_backbone
+    are_optional = (names is not None and not request.train_backbone) or request.names is not None
     rows = labels_to_learn(layout or WHOLE, request, kind(own_names=names), are_optional)
     first, known = next(iter(source))[0], kind(names=source.label_names)
     layout = layout or encoder.find_layout(first, known, rows or [])
     if names is None:
-        return layout, known, rows
+        return layout, request.ordered(known), rows
     if not names:  # the classifier's outputs are only numbered, so one input must show how many
         (batch,) = encoder.batches(encoder.source([first], None), Pass(1, False, layout))
         assert batch.items.logits is not None
         names = list(range(batch.items.logits.shape[-1]))
-    return layout, known.adopt(names, rows and layout.item_labels(known, rows)[0]), rows
+    known = known.adopt(names, rows and layout.item_labels(known, rows)[0])
+    return layout, request.ordered(known), rows
 
 
 def _training_of(state: FitState, encoder: Encoder) -> tuple[Tensor, bool]:
@@ -116,7 +165,8 @@ def labels_to_learn(
     if rows is None and not (are_optional or known.are_optional):
         raise ValueError(
             "The labels are missing. Pass one for each input; only a frozen model attached "
-            'with keep_classifier=True can do without. For good examples only, use task="anomaly".'
+            "with keep_classifier=True can do without. To start from the classes' names, pass "
+            'names=. For good examples only, use task="anomaly".'
         )
     return rows
 
@@ -183,7 +233,9 @@ def state_of(
     network, held_out, rate, factor = fitted.network, fitted.held_out, DEFAULT_FALSE_ALARM, None
     if earlier is not None and len(held_out) >= rows_needed(earlier.calibration.false_alarm):
         rate = earlier.calibration.false_alarm
-    if earlier is not None and (factor := earlier.calibration.sharpening) is not None:
+    if earlier is not None and encoder.keeps_classifier:
+        factor = earlier.calibration.sharpening
+    if earlier is not None and factor is not None:
         # The same temperature in all, though the family's own part of it may have changed.
         factor *= float((network.family.log_spread - earlier.network.family.log_spread.cpu()).exp())
     held_out = replace(held_out, estimate=sharpened(held_out.estimate, factor))

@@ -13,6 +13,7 @@ from natpn_head.data.rows import Scored, at_most, join_padded
 from natpn_head.encoding.batches import Pass
 from natpn_head.encoding.encoder import Encoder
 from natpn_head.encoding.groups import group_keys
+from natpn_head.fitting.weaknesses import NO_THRESHOLD
 from natpn_head.prediction import Prediction
 from natpn_head.review.novelty import estimates
 from natpn_head.state import FitState
@@ -27,6 +28,8 @@ def predict(scorer: Scorer, inputs: Any, run: Pass) -> Prediction:
     source = scorer.source(inputs)
     is_long = source.size is None or source.size >= THOROUGH_FROM
     scorer.check_weights(tolerates_stale=True, thorough=is_long)
+    if not len(scorer.calibration.evidence) and scorer.has_only_names():
+        warn(NO_THRESHOLD)
     if source.shuffled:
         warn("This DataLoader shuffles, so the predictions are not in its data set's order.")
     return scorer.prediction(scorer.score(source, run), source.index)

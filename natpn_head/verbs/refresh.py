@@ -8,6 +8,7 @@ from natpn_head.basics.notices import listed, warn
 from natpn_head.fitting.fit import fit_head
 from natpn_head.fitting.gathering.collect import collect
 from natpn_head.fitting.recipes import recipe_for
+from natpn_head.network import NamedNetwork
 from natpn_head.state import FitState
 from natpn_head.verbs.fit import Request, job_of, state_of, with_trained_rows
 from natpn_head.verbs.scorers import OneScorer
@@ -23,9 +24,11 @@ def refresh(scorer: OneScorer, request: Request) -> FitState:
     has_labels = layout.has_known_labels(source, request.labels, scorer.labels)
     job = job_of(encoder, context, request, layout, scorer.labels, has_labels, memory.kept)
     changed = state.staleness(encoder).latents_moved
-    network = state.network
-    if changed and (network.blend or network.verifier):
-        network = network.replace(blend=None, voter=None, verifier=None)
+    network = state.network.without_votes() if changed else state.network
+    if changed and isinstance(state.network, NamedNetwork):
+        warn(
+            "The names' latents are no longer true, so they are dropped. Pass them to update again."
+        )
     guess = torch.no_grad()(lambda reading: state.score(reading, not changed).value)
     sample = collect(job, encoder.batches(source, job.run), guess=guess)
     trained = torch.cat([memory.trained, memory.seen()]).unique() if changed else memory.trained
@@ -42,7 +45,7 @@ def refresh(scorer: OneScorer, request: Request) -> FitState:
     if not recipe_for(context).has_decoder:
         return state_of(fitted, encoder, context, state, **own)
     # The same parameter objects, which the user's optimizer holds.
-    network = fitted.network.replace(bottleneck=network.bottleneck, decoder=network.decoder)
+    network = fitted.network.with_weights_of(network)
     error = state.calibration.on_cpu().standard_error
     fitted = replace(fitted, network=network, standard_error=error)
     new = state_of(fitted, encoder, context, state, **own)

@@ -24,7 +24,7 @@ def explain(scorer: Scorer, inputs: Any, k: int, run: Pass) -> Explanations:
 
 
 def discover(scorer: Scorer, inputs: Any, run: Pass) -> Discovery:
-    sample = scorer.members[0].state.memory.sample("discover")
+    sample = scorer.members[0].state.memory.rows("discover")
     return discover_in(scorer, *read_traffic(scorer, inputs, "discover", run), sample)
 
 
@@ -60,7 +60,8 @@ def explain_traffic(scorer: Scorer, traffic: Traffic, k: int) -> Explanations:
     if k and state.memory.kept is None:
         warn(f"No neighbours can be shown, as {state.memory.file} was not in the saved folder.")
     shift = None if state.shift is None else state.shift.on_cpu()
-    return explanations(traffic, state.memory.kept, shift, int(k))
+    known = "the named classes" if scorer.has_only_names() else "the training rows"
+    return explanations(traffic, state.memory.comparable, shift, int(k), known)
 
 
 def discover_in(scorer: Scorer, source: Source, traffic: Traffic, sample: Sample) -> Discovery:

@@ -21,6 +21,7 @@ from natpn_head.encoding.fingerprint import OTHER_WEIGHTS
 from natpn_head.evaluation.comparison import Comparison, compare, of_own_score
 from natpn_head.fitting.context import Context
 from natpn_head.fitting.gathering.sample import Sample
+from natpn_head.network import NamedNetwork
 from natpn_head.prediction import Prediction
 from natpn_head.review.traffic import Traffic
 from natpn_head.state import FitState, Staleness
@@ -89,9 +90,9 @@ class Scorer(ABC):
         return Prediction(arranged, own.labels, own.family, own.calibration, index)
 
     def remembered(self) -> Sample | None:
-        """The first member's training rows; None if they are gone or their latents have moved."""
+        """The first member's training rows; None if they are gone or too few, or have moved."""
         first = self.members[0]
-        return None if first.staleness.latents_moved else first.state.memory.kept
+        return None if first.staleness.latents_moved else first.state.memory.comparable
 
     def overlap(self, keys: Tensor | None) -> int:
         """How many of the inputs with these hashes were also in `fit`, or were trained on."""
@@ -99,6 +100,11 @@ class Scorer(ABC):
         memories = [member.state.memory for member in self.members]
         seen = torch.cat([own for m in memories for own in (m.seen(), m.trained)])
         return int(torch.isin(keys, seen).sum())
+
+    def has_only_names(self) -> bool:
+        """Whether the classes come from names, with too few rows for a decoder."""
+        networks = [member.state.network for member in self.members]
+        return all(isinstance(x, NamedNetwork) and x.evidence.bank is None for x in networks)
 
     def is_stale(self) -> bool:
         return any(m.state.staleness(m.encoder) for m in self.members)
@@ -156,6 +162,8 @@ class OneScorer(Scorer):
         return Scored(inputs.sorted_by(inputs.indices), items.sorted_by(items.owners))
 
     def compare(self, familiar: Scores, unfamiliar: Scores | None) -> Comparison | None:
+        if self.state.memory.sample("evaluate").rests_on_names:  # no baseline could be fitted
+            return super().compare(familiar, unfamiliar)
         return compare(self.state, self.context(), familiar, unfamiliar)
 
     def _head(self) -> Callable[[Reading], Outputs]:

@@ -9,6 +9,7 @@ from natpn_head.basics.notices import listed, warn
 from natpn_head.encoding.groups import group_keys
 from natpn_head.fitting.fit import fit_head
 from natpn_head.fitting.gathering.collect import collect
+from natpn_head.fitting.gathering.naming import read_names, with_names, with_unlabelled
 from natpn_head.fitting.gathering.row_ids import checked_ids, rows_of
 from natpn_head.fitting.gathering.sample import Sample
 from natpn_head.fitting.gathering.strays import with_strays
@@ -16,6 +17,7 @@ from natpn_head.labels import ClassLabels, Labels, as_rows
 from natpn_head.labels.names import Naming
 from natpn_head.state import FitState
 from natpn_head.verbs import fit
+from natpn_head.verbs.naming import check_names_apply, warn_of_doubtful_names, with_named_classes
 from natpn_head.verbs.scorers import OneScorer
 
 
@@ -25,20 +27,46 @@ def update(scorer: OneScorer, request: fit.Request) -> FitState:
     known, layout, context = scorer.labels, scorer.layout, scorer.context()
     strays = fit.stray_source(encoder, context, request.unfamiliar, scorer.state.columns)
     run = replace(request.run, layout=layout)
-    if not source.count() and strays is not None:
-        names = None if _is_empty(request.ids) else checked_ids(strays, request.ids)
-        grouped = None if _is_empty(request.groups) else group_keys(strays, request.groups)
-        both = with_strays(sample, encoder, strays, run, names, grouped)
-    else:
-        rows = fit.labels_to_learn(layout, request, known, encoder.keeps_classifier)
-        known = fit.grown(layout, replace(known, names=source.label_names), rows)
+    if request.names is not None:
+        check_names_apply(encoder, context, False)
+    has_inputs = source.count() or (strays is None and request.names is None)
+    rows, job = None, None
+    if has_inputs:
+        are_optional = encoder.keeps_classifier or sample.names is not None
+        rows = fit.labels_to_learn(
+            layout, request, known, are_optional or request.names is not None
+        )
+        known = fit.grown(layout, request.ordered(replace(known, names=source.label_names)), rows)
+    if request.names is not None:
+        known, words = with_named_classes(request.names, known, layout)
+    if has_inputs:
         job = fit.job_of(encoder, context, request, layout, known, rows is not None, sample)
-        sample = sample.with_more_classes(len(known.classes) - len(scorer.labels.classes))
-        both = collect(job, encoder.batches(source, job.run), sample)
-        both = with_strays(both, encoder, strays, run)
+    both = sample = renumbered(sample, scorer.labels, known)
+    if request.names is not None:
+        both = with_names(both, read_names(encoder, words, known, run))
+    stray_ids = stray_groups = None
+    if job is not None and both.names is not None and rows is None:
+        both = with_unlabelled(both, job, encoder.batches(source, job.run))
+    elif job is not None:
+        both = collect(job, encoder.batches(source, job.run), both)
+    elif strays is not None:
+        stray_ids = None if _is_empty(request.ids) else checked_ids(strays, request.ids)
+        stray_groups = None if _is_empty(request.groups) else group_keys(strays, request.groups)
+    both = with_strays(both, encoder, strays, run, stray_ids, stray_groups)
+    if request.names is not None:
+        warn_of_doubtful_names(encoder, both, known, is_first_fit=False)
     state = refit(scorer, both, known, run.progress)
     _report_changes(sample, both)
     return state
+
+
+def renumbered(sample: Sample, old: Labels, new: Labels) -> Sample:
+    """The sample for a label set that has grown. A new grade may come between the old ones."""
+    sample = sample.with_more_classes(len(new.classes) - len(old.classes))
+    if new.classes[: len(old.classes)] == old.classes:
+        return sample
+    places = {label: place for place, label in enumerate(dict.fromkeys(old.classes + new.classes))}
+    return sample.keeping(torch.tensor([places[label] for label in new.classes]))
 
 
 def _is_empty(values: Any) -> bool:
@@ -47,7 +75,7 @@ def _is_empty(values: Any) -> bool:
 
 def _report_changes(before: Sample, after: Sample) -> None:
     """Warns of the remembered rows that an update replaced, made strays of, or contradicts."""
-    is_added = after.table.owners > before.table.owners.max()
+    is_added = after.table.owners >= before.table.next_owner()
     old, added, stayed = before.table, after.table.take(is_added), after.table.take(~is_added)
     old_rows, added_ids = rows_of(old), {str(row.id) for row in rows_of(added)}
     if replaced := [row.id for row in old_rows if str(row.id) in added_ids]:
@@ -86,7 +114,7 @@ def remove_labels(scorer: OneScorer, labels: Any) -> FitState:
     kept = [index for index in range(len(known.classes)) if index not in removed]
     known.only(kept).check_fittable(scorer.layout.one_class_advice)
     sample = remembered(scorer, "remove_labels").keeping(torch.tensor(kept))
-    sample = replace(sample, seen=sample.seen if sample.spill else sample.table.keys.unique())
+    sample = replace(sample, seen=sample.seen if sample.spill else sample.keys())
     return refit(scorer, sample, known.only(kept))
 
 
@@ -95,6 +123,7 @@ def remembered(scorer: OneScorer, verb: str) -> Sample:
     scorer.check_weights()
     sample = scorer.state.memory.sample(verb)
     lost = sample.strata[sample.table.labelled].bincount(minlength=max(sample.classes, 1)) == 0
+    lost &= ~sample.is_named()
     if lost.any() and not (scorer.encoder.keeps_classifier or scorer.labels.are_optional):
         names = scorer.labels.only(lost.nonzero()[: sample.classes, 0].tolist()).classes
         raise RuntimeError(
@@ -105,10 +134,10 @@ def remembered(scorer: OneScorer, verb: str) -> Sample:
 
 
 def refit(scorer: OneScorer, sample: Sample, labels: Labels, progress: bool = False) -> FitState:
-    """The state that a fit on these rows gives. Classes that have no row left are dropped."""
+    """The state that a fit on these rows gives. Classes left with no row or name are dropped."""
     state, context = scorer.state, scorer.context(progress)
     if sample.classes and not scorer.encoder.keeps_classifier:
-        has_rows = sample.strata.bincount(minlength=sample.classes) > 0
+        has_rows = (sample.strata.bincount(minlength=sample.classes) > 0) | sample.is_named()
         if gone := labels.only((~has_rows).nonzero()[:, 0].tolist()).classes:
             kept = has_rows.nonzero()[:, 0]
             sample = sample.keeping(kept)

@@ -113,6 +113,7 @@ CASES = {
     "flow": of_head(X, CLASSES, "predict forward", flow_layers=1, latent_dim=4),
     "embeddings": of_head(*samples.blobs(ROWS, 128), "predict", budget="normal", flow="maf"),
     "texts": of_text("Bert", "Model", TEXTS, TOPICS, f"{ANSWERS} {REVIEW} strays head joint"),
+    "names": of_text("Bert", "Model", TEXTS, TOPICS, "names"),
     "words": of_text("Bert", "Model", WORDS, [[w < "m" for w in ws] for ws in WORDS], "predict"),
     "decoder": of_text(
         "GPT2", "ForSequenceClassification", TEXTS, CLASSES, "predict", keep_classifier=True
@@ -174,7 +175,15 @@ def export(model, x, y, folder):
 
 
 # In the order in which they run, on one model.
+def names(model, x, y, folder):
+    words = {"food": "bread soup", "sport": "ball goal", "money": "bank loan"}
+    model.update(names=words | {"space": "moon"}).predict(x[:9])
+    model.fit(names=words).calibrate(x, y).predict(x[:9])
+    model.fit(x, names=words, unfamiliar=["moon star"]).update(x[:6], y[:6]).select(x[:30], 5)
+
+
 VERBS = {
+    "names": names,
     "predict": predict,
     "calibrate": lambda model, x, y, _: model.calibrate(x, y),
     "drift": lambda model, x, y, _: model.drift(x[:20]),

@@ -35,6 +35,7 @@ class OnSphere:
 # The likelihood P(y | θ) of each family, written with torch's own distributions.
 LIKELIHOODS = {
     "categorical": lambda _, theta: distributions.Categorical(theta),
+    "ordinal": lambda _, theta: distributions.Categorical(theta),
     "bernoulli": lambda _, theta: distributions.Bernoulli(theta),
     "correctness": lambda _, theta: distributions.Bernoulli(theta, validate_args=False),
     "normal": lambda _, theta: distributions.Normal(theta[..., 0], theta[..., 1].sqrt()),

@@ -31,7 +31,7 @@ class CrossFit:
     All is on the CPU, though it was computed where the sample's latents are.
     """
 
-    bank: Bank
+    bank: Bank | None
     gaps: Gaps
     # (rows, T): the terms' scores.
     scores: Tensor

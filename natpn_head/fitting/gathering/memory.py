@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from natpn_head.fitting.gathering.sample import Sample
+from natpn_head.fitting.gathering.sample import ENOUGH_OF_A_CLASS, Sample
 
 
 def no_keys() -> Tensor:
@@ -29,6 +29,20 @@ class Memory:
                 "folder. Restore that file and load again, or fit from scratch."
             )
         return self.kept
+
+    @property
+    def comparable(self) -> Sample | None:
+        """The remembered rows, unless they are gone or too few to compare inputs with."""
+        return None if self.kept is None or self.kept.rests_on_names else self.kept
+
+    def rows(self, verb: str) -> Sample:
+        """The remembered rows. Raises, in the name of `verb`, if they are not `comparable`."""
+        if (sample := self.sample(verb)).rests_on_names:
+            raise ValueError(
+                f"{verb} needs labelled rows, about {ENOUGH_OF_A_CLASS} a class, and this head has "
+                f"{len(sample.table)} beside its names. Label what select picks, and call update."
+            )
+        return sample
 
     def seen(self) -> Tensor:
         """The keys of the inputs that were fitted on, as far as they are known."""

@@ -10,7 +10,16 @@ from torch.nn import functional
 
 from natpn_head.basics.precision import CPU
 from natpn_head.data.ids import among, packed, unpacked
-from natpn_head.data.rows import Parts, Patches, Reading, StrayNames, Strays, Table
+from natpn_head.data.rows import (
+    ClassNames,
+    Parts,
+    Patches,
+    Reading,
+    StrayNames,
+    Strays,
+    Table,
+    Unlabelled,
+)
 from natpn_head.density.latent_map import directions, is_embedding
 from natpn_head.density.moments import Moments
 
@@ -20,6 +29,8 @@ FIT_CAPACITY = (100_000, 400 * 2**20)
 MEMORY_CAPACITY = (50_000, 96 * 2**20)
 # Whatever the width: fewer rows could not place a class.
 MIN_ROWS_PER_CLASS = 10
+# A class with fewer rows is better known by its name.
+ENOUGH_OF_A_CLASS = 4
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,8 @@ class Sample:
     patches: Patches | None = None  # of these pictures; a fit drops those of any that are gone
     stray_names: StrayNames | None = None
     parts: Parts | None = None  # of these rows' answers; dropped as patches are
+    names: ClassNames | None = None
+    unlabelled: Unlabelled | None = None  # only beside names
 
     @property
     def strata(self) -> Tensor:
@@ -51,6 +64,24 @@ class Sample:
         counts = self.strata.bincount(minlength=max(self.classes, 1))
         return counts if self.spill is None else counts + self.spill.grown(len(counts)).counts
 
+    @property
+    def rests_on_names(self) -> bool:
+        """Whether the classes have names, and too few rows for the usual head."""
+        if self.names is None:
+            return False
+        totals = self.totals()
+        return bool((totals > 0).sum() < 2 or totals[self.strata].median() < ENOUGH_OF_A_CLASS)
+
+    def keys(self) -> Tensor:
+        """The hashes of the inputs whose latents it holds."""
+        held = [x.keys for x in (self.table, self.unlabelled) if x is not None]
+        return torch.as_tensor(torch.cat(held).unique())
+
+    def is_named(self) -> Tensor:
+        """A mask of the classes that have a name."""
+        named = self.strata[:0] if self.names is None else self.names.targets
+        return named.bincount(minlength=max(self.classes, 1)) > 0
+
     def row_weights(self) -> Tensor:
         """How many rows each sampled row stands for; 1 on average."""
         weights = self.totals()[self.strata] / self.strata.bincount()[self.strata]
@@ -58,6 +89,8 @@ class Sample:
 
     def is_embedding(self) -> bool:
         """Whether the latents are an embedding, where only direction counts, and not a table's columns."""
+        if self.names is not None:
+            return True
         return is_embedding(self.table.latent) if self.unit is None else self.unit
 
     def on(self, device: torch.device) -> "Sample":
@@ -102,14 +135,18 @@ class Sample:
         label stops being a stray.
         """
         ours, theirs = (replace(x.table, ids=x.table.row_ids()) for x in (self, later))
-        theirs = replace(theirs, owners=theirs.owners + ours.owners.max() + 1)
+        theirs = replace(theirs, owners=theirs.owners + ours.next_owner())
         known = set(_identities(ours))
         is_new = torch.tensor([row not in known for row in _identities(theirs)])
         theirs = theirs.take(theirs.labelled | is_new)
         ids = unpacked(theirs.row_ids())
         ours = ours.take(~among(ours.row_ids(), ids))
-        both = merged([replace(self, table=ours), replace(later, table=theirs)])
-        both = replace(both, strays=self.strays, stray_names=self.stray_names)
+        later = replace(later, table=theirs)
+        both = merged([replace(self, table=ours), later]) if len(self.table) else later
+        carried = ("strays", "stray_names", "names", "unlabelled")
+        both = replace(both, **{name: getattr(self, name) for name in carried})
+        if not len(self.table):
+            both = replace(both, seen=torch.cat([self.seen, later.seen]).unique())
         if self.strays is not None:
             both = both.with_only_strays(
                 ~torch.isin(self.strays.keys, theirs.keys[theirs.labelled])
@@ -150,7 +187,17 @@ class Sample:
         if strays is not None and strays.logits is not None:
             strays = replace(strays, logits=strays.logits[:, classes])
         table = table.take(table.targets >= 0)
-        return replace(self, table=table, classes=len(classes), spill=spill, strays=strays)
+        kept = replace(self, table=table, classes=len(classes), spill=spill, strays=strays)
+        return kept.with_names_renumbered(numbers)
+
+    def with_names_renumbered(self, numbers: Tensor) -> "Sample":
+        """Gives the names of class c to class `numbers[c]`, and drops them where that is −1."""
+        if self.names is None:
+            return self
+        names = replace(self.names, targets=numbers[self.names.targets])
+        if names := names.take(names.targets >= 0):
+            return replace(self, names=names)
+        return replace(self, names=None, unlabelled=None)
 
 
 class Sampler:

@@ -48,7 +48,7 @@ def with_strays(
         return sample
     new = Strays.join(parts)
     is_moved = torch.isin(sample.table.keys, new.keys)
-    if is_moved.all():
+    if is_moved.all() and sample.names is None:
         raise ValueError("Every training input is also in unfamiliar. Pass other inputs there.")
     moved = sample.table.take(is_moved)
     names = [] if sample.stray_names is None else [sample.stray_names]

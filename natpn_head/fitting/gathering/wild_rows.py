@@ -20,6 +20,8 @@ MAX_SHARE, MIN_ROWS = 0.05, 10
 def without_wild_rows(sample: Sample) -> tuple[Sample, Tensor]:
     """Leaves out, with a warning, rows that hold a wild value. Also gives the indices of the others."""
     table = sample.table
+    if not len(table):
+        return sample, table.owners
     # A backbone gives no such value, and an unusual picture's patches are what the memory is for.
     wild = _wild(table.latent) & (sample.patches is None)
     if table.targets.is_floating_point():

@@ -12,6 +12,7 @@ from natpn_head.evidence import Evidence
 from natpn_head.families import Family
 from natpn_head.fitting.estimating.cross_fitting import CrossFit, Decoded, cross_fit
 from natpn_head.fitting.estimating.decoder import Design, fit_decoders, tempered_loss
+from natpn_head.fitting.estimating.ordering import fit_mixing
 from natpn_head.fitting.estimating.spread import fit_rise_and_spread, fit_spread
 from natpn_head.fitting.estimating.standard_error import standard_error_of
 from natpn_head.fitting.estimating.verifier import fit_verifier
@@ -19,6 +20,7 @@ from natpn_head.fitting.gathering.sample import Sample
 from natpn_head.fitting.recipes.base import Candidate, Recipe
 from natpn_head.fitting.splitting.folds import Folds, make_folds
 from natpn_head.network import PosteriorNetwork
+from natpn_head.network.posterior import blended
 from natpn_head.network.verifier import scores_of_logits, with_chance_of_right
 
 # A fitted head is sure of its own rows. At this temperature all of them still give a gradient.
@@ -52,17 +54,17 @@ class ClosedForm(Recipe):
         crossed, candidates = cross_fit(sample, folds, self.context, decoded), []
         for family, decoders in zip(families, fitted, strict=True):
             decoder, outputs, blend = decoders.final, decoders.outputs[folds.scored], None
-            halves = decoders.halves
+            halves, mixing = decoders.halves, None
             if self.uses_votes and crossed.votes is not None and decoder is not None:
-                blend = rest, weight = _blend(
-                    family, outputs, crossed.votes, sample.strata[folds.scored]
-                )
-                outputs = rest * outputs + weight * crossed.votes
+                held_out = outputs, crossed.votes, sample.strata[folds.scored]
+                mixing = fit_mixing(*held_out) if family.is_ordered else None
+                blend = (1.0, 1.0) if mixing else blend_of(family, *held_out, VOTE_SHARES)
+                outputs = blended(outputs, crossed.votes, blend, mixing)
                 if halves is not None and crossed.half_votes is not None:
-                    halves = rest * halves + weight * crossed.half_votes
+                    halves = blended(halves, crossed.half_votes, blend, mixing)
             width = sample.table.latent.shape[1]
             evidence, log_evidence, log_loss = self._budgeted(crossed, family, outputs, folds)
-            network = PosteriorNetwork(width, family, None, decoder, evidence, blend)
+            network = PosteriorNetwork(width, family, None, decoder, evidence, blend, mixing=mixing)
             candidate = Candidate(network, outputs, log_evidence, log_loss)
             if halves is not None:
                 standard_error = standard_error_of(family, halves, outputs, candidate.log_evidence)
@@ -150,8 +152,13 @@ class ClosedForm(Recipe):
         )
 
 
-def _blend(family: Family, logits: Tensor, votes: Tensor, targets: Tensor) -> tuple[float, float]:
-    """The factors on the linear logits and on the votes with which held-out labels are best predicted."""
+def blend_of(
+    family: Family, logits: Tensor, votes: Tensor, targets: Tensor, shares: tuple[float, ...]
+) -> tuple[float, float]:
+    """The factors on logits and on votes with which held-out labels are best predicted.
+
+    `shares` are those that the votes may have, the usual one first.
+    """
     scale = VOTE_SCALE * tempered_loss(family, VOTE_SCALE * votes, targets)[1]
 
     def errors(share: float) -> Tensor:
@@ -161,9 +168,7 @@ def _blend(family: Family, logits: Tensor, votes: Tensor, targets: Tensor) -> tu
         return (probs - family.members(targets).float()).square().sum(1)
 
     # Another share must beat the usual one by a standard error.
-    each = torch.stack([errors(share) for share in VOTE_SHARES])
+    each = torch.stack([errors(share) for share in shares])
     gaps = each - each[0]
-    share = VOTE_SHARES[
-        int((gaps.mean(1) + gaps.std(1, correction=0) / len(targets) ** 0.5).argmin())
-    ]
+    share = shares[int((gaps.mean(1) + gaps.std(1, correction=0) / len(targets) ** 0.5).argmin())]
     return 1 - share, share * scale
