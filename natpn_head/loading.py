@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -19,9 +19,10 @@ from natpn_head.head import NatPNHead
 from natpn_head.model import NatPNModel
 from natpn_head.saving import hub, schema
 from natpn_head.saving.backbone import restore_adapter
-from natpn_head.saving.folder import Reader, read_folder
+from natpn_head.saving.folder import MANIFEST, Reader, read_folder, version_of
 from natpn_head.saving.states import restore_state
 
+T = TypeVar("T")
 BackboneOrName = nn.Module | str | os.PathLike[str] | None
 
 
@@ -80,7 +81,7 @@ def load(
         return joined
 
     with torch.inference_mode(False):
-        loaded = read_folder(_folder(os.fspath(path), revision, subfolder or "", token), build)
+        loaded = read_folder(folder_of(os.fspath(path), revision, subfolder or "", token), build)
     if answering := for_answers(loaded.task, generation, judge):
         assert isinstance(loaded, NatPNModel)
         loaded._adapter.configure(**answering)
@@ -137,7 +138,18 @@ def _with_precision(calibration: Calibration, members: Sequence[schema.Head]) ->
     return calibration.replace(precision=", ".join(names) or None)
 
 
-def _folder(name: str, revision: str | None, subfolder: str, token: str | bool | None) -> Path:
+def opened_version(folder: Path, open_folder: Callable[[Path], T]) -> tuple[T, str]:
+    """What `open_folder` makes of a saved head, and the name of the very version that it read."""
+    while True:
+        name = version_of(folder) if (folder / MANIFEST).is_file() else None
+        opened = open_folder(folder)
+        if name == (now := version_of(folder)):
+            return opened, now
+
+
+def folder_of(
+    name: str, revision: str | None = None, subfolder: str = "", token: str | bool | None = None
+) -> Path:
     """The local folder of a saved head, which is downloaded first if `name` is on the Hub."""
     path = Path(name).expanduser()
     looks_like_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not path.parent.exists()

@@ -61,14 +61,14 @@ def check_enough_inputs(inputs: int, max_error: float) -> None:
 
     The design effect shows only in the inputs at hand, and a rare one may be wrong throughout.
     """
-    if inputs < (needed := _rows_needed(max_error, 1.0)):
+    if inputs < (needed := rows_to_prove(max_error)):
         raise ValueError(
             f"max_error={max_error} needs at least {needed} labelled inputs, however many items "
             f"each has, and there are {inputs}. Add rows."
         )
 
 
-def _rows_needed(max_error: float, effect: float) -> int:
+def rows_to_prove(max_error: float, effect: float = 1.0) -> int:
     """The fewest rows that can prove the bound, which they do if none is wrong."""
     return math.ceil(effect * math.log(RISK) / math.log1p(-max_error))
 
@@ -79,7 +79,7 @@ def _most_accepted(ranked: _Ranked, max_error: float) -> int:
     if rows == 0:
         return 0
     errors, overall = np.concatenate([[0], ranked.wrong.cumsum()]), ranked.design_effect(rows)
-    few = rows < 2 * _rows_needed(max_error, overall)
+    few = rows < 2 * rows_to_prove(max_error, overall)
     best = 0
     for start, share in ((0.0, 1.0),) if few else SEQUENCES:
         for size in _test_sizes(rows, max_error, RISK * share, start, overall):
@@ -107,12 +107,12 @@ def _test_sizes(rows: int, max_error: float, risk: float, start: float, effect: 
 def _refusal(ranked: _Ranked, max_error: float) -> str:
     """Why the bound cannot be proved, and the best one that can."""
     rows = len(ranked.wrong)
-    needed = _rows_needed(max_error, ranked.design_effect(rows))
+    needed = rows_to_prove(max_error, ranked.design_effect(rows))
     bounds = sorted({float(f"{b:.2g}") for b in np.geomspace(max_error, 0.95, 100)})
     within = next((b for b in bounds if _most_accepted(ranked, b)), None)
     reach = f"The best budget within reach is max_error={within}." if within else ""
     if rows < needed:
-        related = " as related as these" * (needed > _rows_needed(max_error, 1.0))
+        related = " as related as these" * (needed > rows_to_prove(max_error))
         return (
             f"max_error={max_error} needs at least {needed} familiar labelled rows{related}, even "
             f"if none is wrong, and there are {rows}. Add rows. {reach}"

@@ -12,7 +12,8 @@ from natpn_head.cli.app import app
 
 DEBUG = "NATPN_DEBUG"
 
-app.command()(serve.serve)
+for _command in (serve.review, serve.serve, serve.versions, serve.forget):
+    app.command()(_command)
 
 
 def main(arguments: list[str] | None = None) -> None:

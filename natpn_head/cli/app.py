@@ -131,9 +131,16 @@ def compare(
 
 @app.command()
 @with_flags(*LABELLED, *NAMING, *OPENING)
-def update(flags: Flags, head: Head, data: OptionalData = None) -> None:
+def update(
+    flags: Flags,
+    head: Head,
+    data: OptionalData = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Say what would change; save nothing.")
+    ] = False,
+) -> None:
     """Teach a head more rows or new classes, or a table from review or audit, in place."""
-    _fitting().update(head, data, flags)
+    _fitting().update(head, data, flags, dry_run)
 
 
 @app.command()
@@ -196,21 +203,6 @@ def export(
 ) -> None:
     """Export backbone, head and thresholds as one ONNX graph."""
     _commands().export(head, out, flags.backbone)
-
-
-@app.command()
-@with_flags(*TABLE, "id_column", *OPENING)
-def review(
-    flags: Flags,
-    head: Head,
-    data: Data,
-    out: Sheet,
-    rows: Annotated[int, typer.Option(min=1, help="The most rows to write.")] = 200,
-) -> None:
-    """Write the rows of traffic that are worth labelling, for update to take back."""
-    from natpn_head.cli.review import review
-
-    review(head, data, flags, out, rows)
 
 
 @app.command()

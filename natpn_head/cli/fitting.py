@@ -23,6 +23,7 @@ from natpn_head.families import families_for
 from natpn_head.fitting.splitting.folds import bundles_of
 from natpn_head.labels.masks import is_picture_path
 from natpn_head.labels.names import Numbered
+from natpn_head.verbs.changes import changes_between
 
 USUAL_SHARE = 0.25
 SAME_ROWS = (
@@ -86,9 +87,14 @@ def fit(
         _keep_promise(model, out, aside, promise, flags.batch_size)
 
 
-def update(head: str, path: Path | None, flags: Flags) -> None:
+def update(head: str, path: Path | None, flags: Flags, is_dry_run: bool) -> None:
     model = open_head(head, flags, in_place=True)
+    before = model._scorer()
     done = _teach(model, path, flags)
+    if is_dry_run:
+        print(*changes_between(before, model._scorer()).lines(), sep="\n")
+        say(f"Nothing was saved. It would update {head}{done}.")
+        return
     model.save_pretrained(head)
     say(f"Updated {head}{done}.")
 

@@ -23,7 +23,7 @@ def review(head: str, path: Path, flags: Flags, out: Path, most: int) -> None:
     check_paths(path, out)
     model = open_head(head, flags, per_input=True)
     data, table = data_for(model, path, flags), []
-    records, inputs = _usable(data)
+    records, inputs = usable(data)
     run = Pass(flags.batch_size, True)
     cases, found = cases_to_review(model._scorer(), inputs, most, NEIGHBOURS, run)
     for row, why, group in cases:
@@ -47,7 +47,7 @@ def audit(head: str, path: Path | None, flags: Flags, out: Path) -> None:
     own: dict[Any, dict[str, Any]] = {}
     if path is not None:
         data = data_for(model, path, flags, "train")
-        records, inputs = _usable(data)
+        records, inputs = usable(data)
         places = positions_of_rows(model._scorer(), inputs)
         if not places:
             raise ValueError(f"{data.name} holds none of the rows that {head} was fitted on.")
@@ -71,7 +71,7 @@ def _input_column(model: Any, flags: Flags) -> str:
     return flags.text_column or (model._state().columns or ["image" if images else "text"])[0]
 
 
-def _usable(data: Data) -> tuple[list[Record], list[Any]]:
+def usable(data: Data) -> tuple[list[Record], list[Any]]:
     """Traffic is not curated, so a blank text or a broken picture is only left out."""
     records, inputs, skipped = [], [], []
     for record, item in data:

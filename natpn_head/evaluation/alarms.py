@@ -51,7 +51,7 @@ def _examples(traffic: Traffic, most_familiar: bool, display: Display) -> list[E
         overlay, maps, placements = None, scores.patch_map, traffic.inputs.placements
         if isinstance(shown, Image.Image) and maps is not None and placements is not None:
             shown = _shrunk(shown)
-            overlay = _overlay(shown, maps[row], placements[scores.owners[row]])
+            overlay = overlay_of(shown, maps[row], placements[scores.owners[row]])
         examples.append(Example(row, shown, traffic.prediction[row].to_records()[0], overlay))
     return examples
 
@@ -62,7 +62,7 @@ def _shrunk(picture: Image.Image) -> Image.Image:
     return small
 
 
-def _overlay(picture: Image.Image, patch_map: Tensor, packed_placement: Tensor) -> Image.Image:
+def overlay_of(picture: Image.Image, patch_map: Tensor, packed_placement: Tensor) -> Image.Image:
     """The picture under its anomaly map, in yellow and red."""
     placement, grid = Placement.unpacked(packed_placement)
     values = placement._replace(height=picture.height, width=picture.width).drawn(patch_map[grid])

@@ -52,7 +52,7 @@ def write_report(path: Path, metrics: dict[str, float], verdict: str, details: D
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {"value": format_value, "thumbnail": _thumbnail}
     template = resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8")
-    plots = [(*words, _data_url("image/svg+xml", svg)) for *words, svg in plots_of(details)]
+    plots = [(*words, data_url("image/svg+xml", svg)) for *words, svg in plots_of(details)]
     unit = f", in {details.unit}" if details.unit else ""
     audit = None if details.findings.audit is None else details.findings.audit()
     meanings = MEANINGS | {name: MEANINGS[name] + unit for name in IN_UNITS}
@@ -65,8 +65,8 @@ def write_report(path: Path, metrics: dict[str, float], verdict: str, details: D
 def _thumbnail(image: Image.Image, side: int = THUMBNAIL) -> str:
     jpeg = io.BytesIO()
     ImageOps.pad(image, (side, side), color="white").save(jpeg, "JPEG", quality=88)
-    return _data_url("image/jpeg", jpeg.getvalue())
+    return data_url("image/jpeg", jpeg.getvalue())
 
 
-def _data_url(kind: str, contents: bytes) -> str:
+def data_url(kind: str, contents: bytes) -> str:
     return f"data:{kind};base64,{base64.b64encode(contents).decode()}"

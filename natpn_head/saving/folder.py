@@ -6,6 +6,7 @@ head at every moment. Writers take turns. A reader starts again if a writer over
 
 import hashlib
 import json
+import os
 import re
 import shutil
 import tempfile
@@ -118,20 +119,34 @@ class Writer:
 
     def commit(self, saved: Saved, card: str) -> None:
         """Makes the staged files the folder's head, and deletes those of earlier heads."""
-        folder, staged = self._folder, _checksums_in(self._staging)
-        owns_card = not has_edited_card(folder)
+        staged, owns_card = _checksums_in(self._staging), not has_edited_card(self._folder)
         files = staged | ({CARD: hashlib.sha256(card.encode()).hexdigest()} if owns_card else {})
         manifest = {"format_version": FORMAT_VERSION, **msgspec.to_builtins(saved), "files": files}
         text = json.dumps(manifest, indent=1, allow_nan=False)
+        self._publish(staged, text.encode(), card.encode() if owns_card else None)
+
+    def commit_copy(self, reader: "Reader") -> None:
+        """Makes another folder's head this one's, byte for byte. An edited card stays here."""
+        files, owns_card = reader.files(), not has_edited_card(self._folder)
+        card = files.pop(CARD, None)
+        for name, contents in files.items():
+            (self._staging / name).parent.mkdir(exist_ok=True, parents=True)
+            (self._staging / name).write_bytes(contents)
+        self._publish(_checksums_in(self._staging), reader.manifest, card if owns_card else None)
+
+    def _publish(self, staged: dict[str, str], manifest: bytes, card: bytes | None) -> None:
+        """Moves the staged files in, then writes the manifest and any card."""
+        folder = self._folder
         self._move_in(staged)
-        atomic.write_atomically(folder / MANIFEST, text.encode())
-        if owns_card:
-            atomic.write_atomically(folder / CARD, card.encode())
+        atomic.write_atomically(folder / MANIFEST, manifest)
+        if card is not None:
+            atomic.write_atomically(folder / CARD, card)
 
         def is_superseded(path: Path) -> bool:
             """Whether an earlier save left this. Only a save names a file by its checksum."""
             ours = NAMED_BY_CONTENTS.fullmatch(path.name)
-            return bool(ours and path.name not in text and checksum(path).startswith(ours[1]))
+            is_listed = os.fsencode(path.name) in manifest
+            return bool(ours and not is_listed and checksum(path).startswith(ours[1]))
 
         _delete(folder, is_superseded)
 
@@ -163,10 +178,10 @@ def read_folder(folder: Path, build: Callable[["Reader"], T]) -> T:
             "save_pretrained wrote; to wrap a backbone, use attach."
         )
     while True:
-        version = _version_of(path)
+        stamp = _stamp_of(path)
         try:
             reader = Reader(path)
-            if reader.is_whole or version == _version_of(path):
+            if reader.is_whole or stamp == _stamp_of(path):
                 return build(reader)
         except (KeyError, TypeError, AttributeError, msgspec.ValidationError) as error:
             raise ValueError(
@@ -174,11 +189,23 @@ def read_folder(folder: Path, build: Callable[["Reader"], T]) -> T:
                 "Copy it again, or upgrade natpn-head."
             ) from error
         except (OSError, ValueError):
-            if version == _version_of(path):
+            if stamp == _stamp_of(path):
                 raise
 
 
-def _version_of(path: Path) -> tuple[int, int]:
+def copy_saved(source: Path, folder: Path) -> None:
+    """Saves the head in `source` to `folder`, as safely as any save."""
+    reader = read_folder(source, lambda reader: reader)
+    with writing(folder) as writer:
+        writer.commit_copy(reader)
+
+
+def version_of(folder: Path) -> str:
+    """A short name for a saved head, which any change to it changes."""
+    return checksum(folder / MANIFEST)[:10]
+
+
+def _stamp_of(path: Path) -> tuple[int, int]:
     return (status := path.stat()).st_ino, status.st_mtime_ns
 
 
@@ -188,7 +215,8 @@ class Reader:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            manifest = json.loads(path.read_bytes())
+            self.manifest = path.read_bytes()
+            manifest = json.loads(self.manifest)
         except ValueError as error:
             raise ValueError(f"{path} is cut or damaged. Copy the folder again.") from error
         if manifest["format_version"] > FORMAT_VERSION:
@@ -207,6 +235,10 @@ class Reader:
 
     def has(self, name: str) -> bool:
         return name in self._contents
+
+    def files(self) -> dict[str, bytes]:
+        """The contents of the listed files that are there, checked. A card may have been edited."""
+        return {x: self._contents[x] if x == CARD else self._verified(x) for x in self._contents}
 
     def tensors(self, name: str) -> dict[str, Tensor]:
         return load(self._verified(name))

@@ -27,6 +27,8 @@ class Answer:
 
     records: list[dict[str, Any]]
     truncated: list[int]
+    # Of the head that gave all these records, if it was loaded from a folder.
+    version: str | None = None
 
 
 def is_bad_input(found: object) -> bool:

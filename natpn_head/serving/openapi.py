@@ -20,6 +20,8 @@ FIELDS = {
     "location": "Of a span: its first character, and the one after its last.",
     "items": "An answer's entities, words or boxes: each one's value, location, confidence and "
     "decision. With explain, per token or pixel: each one's location, reason, signals, neighbours.",
+    "id": "With --review: what /feedback and /forget know this input by.",
+    "version": "With --review: the head that answered, as in the header Natpn-Version.",
     "truncated": "Only if Natpn-Truncated cannot list all cut inputs: whether this one was cut.",
 }
 REFUSALS = {

@@ -1,6 +1,7 @@
 """A server's settings. The command line reads their defaults, so this imports nothing heavy."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 MEGABYTE = 2**20
 
@@ -25,3 +26,19 @@ class Options:
         # A secret that is missing often arrives as an empty string.
         if self.token is not None and not self.token.strip():
             raise ValueError("The token is empty. Give one, or leave it out to serve without.")
+
+
+@dataclass(frozen=True)
+class Review:
+    """Where `--review` keeps its log, the log's caps, and the share of all inputs that it samples.
+
+    `training` is the data that the head was fitted on, and `data` a file to review in place of traffic.
+    """
+
+    folder: Path
+    sample: float = 0.05
+    rows: int = 100_000
+    megabytes: int = 500
+    days: float = 30
+    training: Path | None = None
+    data: Path | None = None

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from natpn_head.calibration.drift import Drift
+from natpn_head.desk.intake import bytes_of
 from natpn_head.serving.body import Group
 from natpn_head.serving.options import MEGABYTE
 
@@ -40,10 +40,18 @@ class RecentTraffic:
     def add(self, inputs: list[Any], groups: list[Group]) -> None:
         """Keeps these inputs with their groups, and drops the oldest that no longer fit."""
         for item, group in zip(inputs, groups, strict=True):
-            self._kept.append((item, group, size := _bytes_of(item) + _bytes_of(group)))
+            self._kept.append((item, group, size := bytes_of(item) + bytes_of(group)))
             self._bytes += size
         while len(self._kept) > self._most or self._bytes > MAX_BYTES:
             self._bytes -= self._kept.popleft()[-1]
+        self._has_changed = True
+
+    def clear(self) -> None:
+        """Drops the inputs, and what was found in them."""
+        self._kept, self._bytes, self.latest = deque(), 0, None
+
+    def expire(self) -> None:
+        """Has the inputs tested again, as after a change of the head."""
         self._has_changed = True
 
     async def report(self) -> Report | None:
@@ -77,8 +85,3 @@ class RecentTraffic:
             found, self._has_changed = error, True  # the failure may pass, so try again
         self.latest, self._running = Report(len(inputs), found), None
         self._tested_at = time.monotonic()
-
-
-def _bytes_of(item: Any) -> int:
-    parts = item.values() if isinstance(item, dict) else item if isinstance(item, list) else ()
-    return sys.getsizeof(item) + sum(map(_bytes_of, parts))

@@ -7,14 +7,14 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 import uvicorn
 
 from natpn_head.basics.notices import warn
-from natpn_head.predictor import Predictor
 from natpn_head.serving.app import build_app
 from natpn_head.serving.options import Options
 from natpn_head.serving.service import Service
@@ -55,31 +55,33 @@ def without_workers() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def build_server(model: Predictor, options: Options) -> uvicorn.Server:
-    """Warms the model up, and gives a server that is ready to run."""
-    service = Service(model, options)
+def build_server(service: Service, training: Mapping[str, Any] | None = None) -> uvicorn.Server:
+    """Warms the model up, and gives a server that is ready to run. `training` is for `build_app`."""
     service.batcher.thread.submit(service.warm_up).result()
     config = uvicorn.Config(
-        build_app(service),
+        build_app(service, training or {}),
         log_level="warning",
         access_log=False,
         lifespan="on",
         ws="none",
-        timeout_keep_alive=options.keep_alive_seconds,
+        timeout_keep_alive=service.options.keep_alive_seconds,
     )
     return uvicorn.Server(config)
 
 
-def run(model: Predictor, listener: socket.socket, options: Options) -> None:
+def run(service: Service, listener: socket.socket, training: Mapping[str, Any]) -> None:
     """Serves until SIGTERM or Ctrl+C, then answers the requests that it has, while time allows."""
-    server = build_server(model, options)
+    server, options = build_server(service, training), service.options
     gc.freeze()  # or each full collection would stall all requests to walk the libraries' objects
     host, port = listener.getsockname()[:2]
     warn_if_exposed(host, options)
     # uvicorn raises the signal again when it is done, which would make a clean stop look failed.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
-    print(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}", file=sys.stderr)
+    address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    print(f"Serving on {address}", file=sys.stderr)
+    if service.desk is not None:
+        print(f"Review on {address}/review", file=sys.stderr)
     with _stop_deadline(server, options.stop_seconds):
         server.run([listener])
 
@@ -110,6 +112,11 @@ def _stop_deadline(server: uvicorn.Server, seconds: float) -> Iterator[None]:
         has_stopped.set()
 
 
+def is_exposed(host: str, options: Options) -> bool:
+    """Whether other machines can reach this address, and need no token."""
+    return options.token is None and not ipaddress.ip_address(host).is_loopback
+
+
 def warn_if_exposed(host: str, options: Options) -> None:
-    if options.token is None and not ipaddress.ip_address(host).is_loopback:
+    if is_exposed(host, options):
         warn(f"Anyone who can reach {host} can use this model. Set --token to keep them out.")

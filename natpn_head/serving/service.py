@@ -2,13 +2,15 @@
 
 import asyncio
 import time
-from functools import partial
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from fastapi import HTTPException, Request
 from starlette.requests import ClientDisconnect
 
 from natpn_head.backends import BackendError
+from natpn_head.calibration.drift import Drift
+from natpn_head.desk.desk import Desk
 from natpn_head.encoding.encoder import Backbone
 from natpn_head.predictor import Predictor
 from natpn_head.serving.answers import Answer, Question, answer_each, is_bad_input
@@ -25,24 +27,61 @@ from natpn_head.serving.recent import RecentTraffic
 QUEUED_BODIES = 16
 
 
-class Service:
-    def __init__(self, model: Predictor, options: Options) -> None:
-        self.model, self.options, self.kind = model, options, kind_of(model)
-        self._encoder = model._scorer().members[0].encoder
-        self.batcher = Batcher(self._answer, options.max_queue, QUEUED_BODIES * options.max_body)
-        drift = partial(model.drift, batch_size=options.batch_size, progress=False)
-        self.recent = RecentTraffic(drift, options.drift_window)
-        self.metrics = Metrics(lambda: self.batcher.inputs, self.recent)
-        self.health = Health(model, self._encoder.device)
-        self.guarantees = model.guarantees
+class Served(NamedTuple):
+    """A model and all that depends on it. A swap replaces them at once."""
 
-    def warm_up(self) -> None:
-        """Runs the model on made-up inputs, so that the first request need not wait for its set-up."""
-        if not isinstance(self._encoder, Backbone):
+    model: Predictor
+    version: str | None
+    guarantees: dict[str, float | None] | None
+    health: Health
+
+    @classmethod
+    def of(cls, model: Predictor, version: str | None) -> "Served":
+        device = model._scorer().members[0].encoder.device
+        return cls(model, version, model.guarantees, Health(model, device))
+
+
+class Service:
+    """With a `desk`, answers get ids and are logged, and the desk may swap the model."""
+
+    def __init__(
+        self,
+        model: Predictor,
+        options: Options,
+        version: str | None = None,
+        desk: Desk | None = None,
+    ) -> None:
+        self.served, self.options, self.kind = Served.of(model, version), options, kind_of(model)
+        self.batcher = Batcher(self._answer, options.max_queue, QUEUED_BODIES * options.max_body)
+        self.recent = RecentTraffic(self._drift_of, options.drift_window)
+        self.metrics, self.desk = Metrics(lambda: self.batcher.inputs, self.recent), desk
+
+    def admit(self, model: Predictor) -> None:
+        """Raises if clients of the present model could not use this one; else warms it up."""
+        kind = kind_of(model)
+        if (model.task, kind.name, kind.schema) != (
+            self.served.model.task,
+            self.kind.name,
+            self.kind.schema,
+        ):
+            raise ValueError(
+                "It has another task or takes other inputs. Restart the server for it."
+            )
+        self.warm_up(model)
+
+    def swap(self, model: Predictor, version: str) -> None:
+        """Serves this model from the next round on. Any thread may call it."""
+        self.served, self.kind = Served.of(model, version), kind_of(model)
+        self.recent.expire()
+
+    def warm_up(self, model: Predictor | None = None) -> None:
+        """Runs a model on made-up inputs, so that its first request need not wait for its set-up."""
+        model = self.served.model if model is None else model
+        if not isinstance(encoder := model._scorer().members[0].encoder, Backbone):
             return
-        inputs = self._encoder.adapter.made_up_inputs() or ["A text."] * (self.kind.name == "texts")
+        inputs = encoder.adapter.made_up_inputs() or ["A text."] * (self.kind.name == "texts")
         # Drift needs a graph of its own in ONNX Runtime, and making that would stall predictions.
-        for verb in (self.model.drift, self.model.predict)[not self.options.drift_window :]:
+        for verb in (model.drift, model.predict)[not self.options.drift_window :]:
             try:
                 verb(inputs, progress=False)
             except BackendError:
@@ -54,7 +93,7 @@ class Service:
         """Answers a request to /predict, or raises the `HTTPException` that refuses it."""
         start = time.perf_counter()
         try:
-            question = await self._question(await self._body(request))
+            question = await self._question(await self.body(request, is_queued=True))
             found = await self._ask(question, request) if question.inputs else Answer([], [])
         except ClientDisconnect as error:
             raise HTTPException(CLIENT_LEFT, "The client hung up.") from error
@@ -62,10 +101,19 @@ class Service:
             raise HTTPException(422, str(found)) if is_bad_input(found) else _failure(found)
         self.recent.add(question.inputs, question.groups)
         self.metrics.count_answer(found, time.perf_counter() - start)
+        if self.desk is not None:
+            ids = self.desk.intake.take(question.inputs, question.groups, found.records)
+            for record, name in zip(found.records, ids, strict=True):
+                record.update(id=name, version=found.version)
         return found
 
     async def drift(self) -> dict[str, Any]:
         """Answers a request to /drift, or raises the `HTTPException` that refuses it."""
+        found, inputs = await self.drift_test()
+        return {"inputs": inputs, **found.to_records()[0], "signals": found.signals}
+
+    async def drift_test(self) -> tuple[Drift, int]:
+        """The test of the latest inputs, and their number. Raises an `HTTPException` if there is none."""
         if (report := await self.recent.report()) is None:
             raise HTTPException(409, "No input was answered yet, or --drift-window is 0.")
         if isinstance(found := report.found, Exception):
@@ -73,13 +121,13 @@ class Service:
             if is_bad_input(found) or type(found) is RuntimeError:
                 raise HTTPException(409, str(found))
             raise _failure(found)
-        return {"inputs": report.inputs, **found.to_records()[0], "signals": found.signals}
+        return found, report.inputs
 
     async def is_healthy(self) -> bool:
         """Whether the model can answer. A broken one is tried again, since it may have recovered."""
-        if self.health.is_broken:
-            await asyncio.wrap_future(self.batcher.thread.submit(self.health.check))
-        return not self.health.is_broken
+        if (health := self.served.health).is_broken:
+            await asyncio.wrap_future(self.batcher.thread.submit(health.check))
+        return not health.is_broken
 
     async def _ask(self, question: Question, request: Request) -> Answer | Exception:
         """Waits for the model. If the client hangs up first, its question leaves the queue."""
@@ -94,11 +142,12 @@ class Service:
             hang_up.cancel()
             self.batcher.withdraw(reply)
 
-    async def _body(self, request: Request) -> bytes:
+    async def body(self, request: Request, is_queued: bool = False) -> bytes:
         """Reads the body, unless the headers already show that it is too large or has no room."""
         declared, body = int(request.headers.get("content-length", 0)), bytearray()
         self._require_size(declared)
-        self._require_room(1, declared)
+        if is_queued:
+            self._require_room(1, declared)
         try:
             async with asyncio.timeout(self.options.upload_seconds):
                 async for chunk in request.stream():
@@ -142,9 +191,14 @@ class Service:
 
     def _answer(self, questions: list[Question]) -> list[Answer | Exception]:
         self.metrics.batches.observe(sum(len(question.inputs) for question in questions))
-        answers = answer_each(self.model, self.options.batch_size, questions)
-        self.health.observe(questions, answers)
-        return answers
+        served = self.served
+        answers = answer_each(served.model, self.options.batch_size, questions)
+        served.health.observe(questions, answers)
+        return [replace(x, version=served.version) if isinstance(x, Answer) else x for x in answers]
+
+    def _drift_of(self, inputs: list[Any], groups: list[Any]) -> Drift:
+        options: dict[str, Any] = {"batch_size": self.options.batch_size, "progress": False}
+        return self.served.model.drift(inputs, groups=groups, **options)
 
 
 def _failure(error: Exception) -> HTTPException:

@@ -1,6 +1,6 @@
 """`relabel`, `rename_labels` and `forget`: a new fit on the remembered rows, corrected."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -159,20 +159,32 @@ def _no_such(kind: str, absent: list[Any], sample: Sample) -> str:
     return f"No remembered row has the {kind} {listed(absent)}. {fix}"
 
 
-def _require_present(sample: Sample, ids: list[Id], groups: list[Any]) -> None:
-    """Raises at an id or a group that no row has, so that a misspelling cannot pass for a deletion.
-
-    It only warns where rows were sampled, since the id may then be real.
-    """
+def remembered_among(
+    sample: Sample, ids: Sequence[Any], groups: Sequence[Any]
+) -> tuple[list[Any], list[Any]]:
+    """Those of these ids, and of these groups, that a row, a stray or an unlabelled input has."""
     present_ids = set(map(str, unpacked(sample.table.row_ids())))
     present_groups = set(sample.table.groups.tolist())
     for others in (x for x in (sample.stray_names, sample.unlabelled) if x is not None):
         present_ids |= set(map(str, unpacked(others.ids)))
         present_groups |= set(others.groups.tolist())
+    return (
+        [row_id for row_id in ids if str(row_id) in present_ids],
+        [group for group in groups if keys_of_group(group) & present_groups],
+    )
+
+
+def _require_present(sample: Sample, ids: list[Id], groups: list[Any]) -> None:
+    """Raises at an id or a group that no row has, so that a misspelling cannot pass for a deletion.
+
+    It only warns where rows were sampled, since the id may then be real.
+    """
+    known_ids, known_groups = remembered_among(sample, ids, groups)
+    is_known = set(known_ids)
     is_sampled = sample.spill is not None or len(sample.unlabelled or ()) == MAX_UNLABELLED
     absent = {
-        "id": [row_id for row_id in ids if str(row_id) not in present_ids],
-        "group": [group for group in groups if not keys_of_group(group) & present_groups],
+        "id": [row_id for row_id in ids if row_id not in is_known],
+        "group": [group for group in groups if group not in known_groups],
     }
     for kind, values in absent.items():
         if values and not is_sampled:

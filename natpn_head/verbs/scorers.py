@@ -153,10 +153,10 @@ class OneScorer(Scorer):
     def score(self, source: Source, run: Pass, *columns: Columns) -> Scored:
         statistics = self.state.shift is not None or (run.keyed and self.config.shift_signal)
         run, head = replace(run, layout=self.layout, statistics=statistics), self._head()
-        parts = [_scored(batch, head, columns) for batch in self.encoder.batches(source, run)]
+        parts = [scored_batch(batch, head, columns) for batch in self.encoder.batches(source, run)]
         if not parts:
             network = self.state.network
-            return _scored(self.layout.no_items(network.blank(0)), network.score)
+            return scored_batch(self.layout.no_items(network.blank(0)), network.score)
         inputs = Inputs.join([x.inputs for x in parts])
         items = Scores.join([x.items for x in parts])
         return Scored(inputs.sorted_by(inputs.indices), items.sorted_by(items.owners))
@@ -173,7 +173,7 @@ class OneScorer(Scorer):
         return self.encoder.scoring(self.state)
 
 
-def _scored(
+def scored_batch(
     batch: Batch, head: Callable[[Reading], Outputs], columns: Sequence[Columns] = ()
 ) -> Scored:
     """One batch's scores on the CPU, with each item's owner as its place among all inputs."""

@@ -76,7 +76,9 @@ def test_every_task_has_a_report(task, tmp_path):
         tmp_path / "r.html"
     )
     page = (tmp_path / "r.html").read_text()
-    assert ("<h2>Intervals</h2>" in page) == (task not in ("classification", "multilabel"))
+    assert ("<h2>Intervals</h2>" in page) == (
+        task not in ("classification", "multilabel", "ordinal")
+    )
     assert "http" not in page.replace("http-equiv", "").partition("base64")[0]
 
 

@@ -20,9 +20,9 @@ every_fixture = pytest.mark.parametrize(
 )
 
 
-def test_every_task_has_a_fixture():
+def test_every_released_task_has_a_fixture():
     saved = {json.loads(x.read_text())["task"] for x in ROOT.glob("format-2/*/natpn_config.json")}
-    assert saved == {*TASKS, "direction", "anomaly"}
+    assert saved == {*TASKS, "direction", "anomaly"} - {"ordinal"}
 
 
 @pytest.mark.parametrize("name", KINDS)

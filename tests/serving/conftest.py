@@ -12,10 +12,14 @@ from prometheus_client.parser import text_string_to_metric_families
 from samples import QUIET, blobs
 
 import natpn_head as natpn
+from natpn_head.desk.desk import Desk
+from natpn_head.desk.log import Caps
 from natpn_head.serving.options import Options
 from natpn_head.serving.server import build_server, reserve
+from natpn_head.serving.service import Service
 
 PATIENCE = 120
+CAPS = Caps(100_000, 2**30, 30)
 # Made once, since that is slow. No test speaks TLS.
 TRUST = ssl.create_default_context()
 
@@ -30,6 +34,20 @@ class Client(httpx.Client):
 
     def ask_later(self, inputs, **fields):
         return self.threads.submit(self.ask, inputs, **fields)
+
+    def do(self, route, **fields):
+        """Posts to a route of the review page, and gives the answer of one that worked."""
+        reply = self.post(f"/review/{route}", json=fields)
+        assert reply.status_code == 200, reply.text
+        return reply.json()
+
+    def until(self, route, is_done):
+        """Gets a route until its answer passes the test, and gives that answer."""
+        deadline = time.monotonic() + PATIENCE
+        while not is_done(found := self.get(route).json()):
+            assert time.monotonic() < deadline, found
+            time.sleep(0.05)
+        return found
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.get("/metrics").text)
@@ -70,7 +88,9 @@ def serve(connect):
 
         def start(model, **options):
             listener = stack.enter_context(reserve("127.0.0.1", 0))
-            server = build_server(model, Options(**options))
+            server = build_server(
+                model if isinstance(model, Service) else Service(model, Options(**options))
+            )
             thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"
             thread.start()
@@ -104,3 +124,18 @@ def head():
 @pytest.fixture
 def rows():
     return blobs(seed=2)[0].tolist()
+
+
+@pytest.fixture
+def review(serve, tmp_path):
+    """Saves a model in tmp_path/head, and serves it under review in tmp_path/log."""
+
+    def start(model=None, sample=0.0, caps=CAPS, **options):
+        if model is not None:
+            model.save_pretrained(tmp_path / "head")
+        desk = Desk(tmp_path / "head", tmp_path / "log", natpn.load, caps, sample, 32)
+        client = serve(Service(desk.live.model, Options(**options), desk.live.version.name, desk))
+        client.desk = desk
+        return client
+
+    return start

@@ -1,0 +1,1 @@
+"""The review page's files, which are served as they are."""
