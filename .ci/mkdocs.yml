@@ -71,6 +71,7 @@ nav:
       - evaluation.md
       - production.md
       - review.md
+      - review-page.md
   - Deploy it:
       - cli.md
       - format.md

@@ -14,9 +14,6 @@ from natpn_head.learner import Learner
 from natpn_head.verbs.changes import Changes, changes_between
 from natpn_head.verbs.correct import remembered_among
 
-# With fewer, a threshold holds on average but is rough.
-FEWEST_WANTED = 50
-
 
 @dataclass(frozen=True)
 class Rates:
@@ -33,7 +30,7 @@ class Rates:
     def labels_needed(self) -> int:
         """How many labels of the sample they take at the least."""
         proof = 0 if self.max_error is None else rows_to_prove(self.max_error)
-        return max(rows_needed(self.false_alarm), proof, FEWEST_WANTED)
+        return max(rows_needed(self.false_alarm), proof)
 
 
 @dataclass(frozen=True)

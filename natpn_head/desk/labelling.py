@@ -15,8 +15,8 @@ from natpn_head.desk.shortlist import MOST_MEMBERS, card_of, case_of, shown
 
 # How long an input stays one person's. A closed tab must not hold it for ever.
 LEASE_SECONDS = 600
-# While the guarantees lack labels, one input in this many comes from the uniform sample.
-SAMPLE_EVERY = 4
+# One input in this many comes from the uniform sample, until that has plenty of labels.
+SAMPLE_EVERY, PLENTY = 4, 300
 # A new shortlist is started once so few of its inputs are left.
 LOW_WATER, MOST_SUSPECTS = 10, 30
 SOURCES = ("both", "hard", "sample")
@@ -161,7 +161,8 @@ class Labelling:
         ids, copies = (
             {getattr(x, name) for x in self._leases.values()} for name in ("id", "copies")
         )
-        is_due = source == "both" and not self._handed_out % SAMPLE_EVERY and self.labels_lacking()
+        is_due = source == "both" and not self._handed_out % SAMPLE_EVERY
+        is_due = is_due and (len(self._log.sample()) < PLENTY or self.labels_lacking() > 0)
         if (source == "sample" or is_due) and (entry := self._log.draw(ids)):
             return entry
         if source == "sample":

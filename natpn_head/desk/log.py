@@ -107,16 +107,12 @@ class Log:
         unlabelled, oldest = f"(mark IS NULL OR mark = '{SKIP}')", time.time() - caps.days * DAY
         spent = f"({unlabelled} OR step <= {applied})"
         with self._writing():
-            self._db.execute(f"DELETE FROM inputs WHERE time < ? AND {spent}", [oldest])
+            self._evict(f"time < ? AND {spent}", oldest)
             self._db.execute("DELETE FROM decisions WHERE hour < ?", [oldest // HOUR])
             for which in (unlabelled, spent):
-                chosen = f"SELECT place FROM inputs WHERE {which} ORDER BY place LIMIT ?"
-                while excess := self._excess(caps):
-                    gone = self._db.execute(
-                        f"DELETE FROM inputs WHERE place IN ({chosen})", [excess]
-                    )
-                    if not gone.rowcount:
-                        break
+                chosen = f"place IN (SELECT place FROM inputs WHERE {which} ORDER BY place LIMIT ?)"
+                while (excess := self._excess(caps)) and self._evict(chosen, excess):
+                    pass
 
     def entries(self, ids: Iterable[str]) -> dict[str, Entry]:
         """Those of these inputs that it has, by id."""
@@ -254,6 +250,21 @@ class Log:
             "VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
             rows,
         )
+
+    def _evict(self, where: str, value: Any) -> int:
+        """Deletes these inputs, and counts them.
+
+        Where unlabelled ones of the sample go, the feedback on those as old is no longer a random
+        draw. It becomes something to learn from.
+        """
+        open_one = "CASE WHEN lot IS NOT NULL AND mark IS NULL THEN place ELSE 0 END"
+        gone = self._db.execute(
+            f"DELETE FROM inputs WHERE {where} RETURNING {open_one}", [value]
+        ).fetchall()
+        if last := max(gone, default=(0,))[0]:
+            volunteered = "step IS NOT NULL AND lot IS NOT NULL AND NOT is_drawn AND place < ?"
+            self._db.execute(f"UPDATE inputs SET lot = NULL WHERE {volunteered}", [last])
+        return len(gone)
 
     def _excess(self, caps: Caps) -> int:
         """About how many inputs must go for the log to be within its caps."""

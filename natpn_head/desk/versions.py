@@ -10,6 +10,7 @@ from typing import Any
 from natpn_head.basics.notices import listed
 from natpn_head.desk.log import Log
 from natpn_head.saving.folder import copy_saved, version_of
+from natpn_head.saving.lock import locked
 
 MOST_KEPT = 10
 STAGING = "next"
@@ -69,18 +70,19 @@ class Versions:
         self, save: Callable[[Path], Any], draft: Version, in_place_of: Version | None = None
     ) -> Version:
         """Lists the head that `save` writes to a folder, under the name that its contents give."""
-        shutil.rmtree(staging := self._folder / STAGING, ignore_errors=True)
-        save(staging)
-        version = replace(draft, name=version_of(staging))
-        if version.name == draft.parent:  # nothing changed
-            version = replace(self.find(version.name), applied=draft.applied)
-        copy_saved(staging, self.folder_of(version))
-        shutil.rmtree(staging)
-        others = [own for own in self.all() if own.name != version.name]
-        if in_place_of is not None:
-            old = in_place_of.name
-            others = [replace(x, parent=version.name) if x.parent == old else x for x in others]
-        self._list(sorted([version, *others], key=lambda own: -own.time))
+        with locked(self._folder.parent):
+            shutil.rmtree(staging := self._folder / STAGING, ignore_errors=True)
+            save(staging)
+            version = replace(draft, name=version_of(staging))
+            if version.name == draft.parent:  # nothing changed
+                version = replace(self.find(version.name), applied=draft.applied)
+            copy_saved(staging, self.folder_of(version))
+            shutil.rmtree(staging)
+            others = [own for own in self.all() if own.name != version.name]
+            if in_place_of is not None:
+                old = in_place_of.name
+                others = [replace(x, parent=version.name) if x.parent == old else x for x in others]
+            self._list(sorted([version, *others], key=lambda own: -own.time))
         return version
 
     def make_live(self, version: Version) -> None:
@@ -93,9 +95,10 @@ class Versions:
     def delete(self, versions: list[Version]) -> None:
         """Deletes these versions, and any folder that a kill left unlisted."""
         gone = {version.name for version in versions}
-        self._list(kept := [own for own in self.all() if own.name not in gone])
-        for folder in set(self._folder.iterdir()) - set(map(self.folder_of, kept)):
-            shutil.rmtree(folder, ignore_errors=True)
+        with locked(self._folder.parent):
+            self._list(kept := [own for own in self.all() if own.name not in gone])
+            for folder in set(self._folder.iterdir()) - set(map(self.folder_of, kept)):
+                shutil.rmtree(folder, ignore_errors=True)
 
     def _list(self, versions: list[Version]) -> None:
         self._log.keep_note("versions", list(map(asdict, versions)))

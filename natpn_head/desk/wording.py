@@ -29,7 +29,7 @@ def sample_in_words(desk: Desk, labelling: Labelling) -> str:
     said += (
         f"At least {lacking:,} more are needed to give the next version its guarantees."
         if lacking
-        else "Apply will calibrate on them. More would let it accept more inputs."
+        else "Apply will calibrate on them. A few hundred give steadier thresholds."
     )
     if skipped := marks.count(SKIP):
         said += f" The guarantees say nothing of inputs like the {skipped:,} that were skipped."

@@ -66,7 +66,7 @@ class Changes:
         own, form = (self.before, self.after), ".3g" if self.has_numbers else ".1%"
 
         def both(of: Any, form: str = ".1%") -> str:
-            return " to ".join("none" if (x := of(one)) is None else f"{x:{form}}" for one in own)
+            return " to ".join(f"{of(one):{form}}" for one in own)
 
         said.append(f"On {len(self.after.errors):,} {self.rows}:")
         if self.has_numbers:
@@ -77,10 +77,11 @@ class Changes:
                 f"Right answers go from {both(lambda x: 1 - x.errors.mean())}: {mended:,} are "
                 f"mended, and {broken:,} become wrong."
             )
-        among = both(lambda x: x.errors[x.accepted].mean() if x.accepted.any() else None, form)
-        said.append(
-            f"Accepted inputs go from {both(lambda x: x.accepted.mean())}, and their errors from {among}."
-        )
+        said.append(f"Accepted inputs go from {both(lambda x: x.accepted.mean())}.")
+        if all(x.accepted.any() for x in own):
+            said.append(
+                f"Their errors go from {both(lambda x: x.errors[x.accepted].mean(), form)}."
+            )
         return said
 
 

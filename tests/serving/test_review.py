@@ -191,7 +191,7 @@ def test_each_answer_is_of_one_version_during_swaps(review):
 def test_the_sample_calibrates_and_is_never_trained_on(review, tmp_path):
     client = review(router(), sample=0.5)
     records, checked = sent(client, 400), []
-    assert client.get("/review/state").json()["labels_lacking"] == 50
+    assert client.get("/review/state").json()["labels_lacking"] == 19
     for _ in range(90):
         checked.append(name := client.do("next", source="sample", **ME)["id"])
         client.do("mark", ids=[name], label=records[name]["truth"], new=True, **ME)
@@ -304,6 +304,16 @@ def test_the_caps_spare_labels_that_await_an_apply(tmp_path):
     assert (log.count(), sorted(log.entries(["1", "400", "401"]))) == (500, ["1", "401"])
     log.trim(Caps(500, 2**20, 8), applied=1)
     assert 2**20 / 6000 < log.count() < 2**20 / 4000
+
+
+def test_feedback_stops_counting_as_a_sample_once_its_unlabelled_peers_are_gone(tmp_path):
+    log = Log(tmp_path)
+    entries = [Entry(str(row), row, None, time.time(), False, lot=row / 100) for row in range(20)]
+    log.add(entries, Counter())
+    log.mark(entries[:5], "label", "wrong", None)
+    assert log.sample() == []
+    log.trim(Caps(5, 2**30, 8), applied=0)
+    assert (log.sample(), len(log.lessons(0))) == ([], 5)
 
 
 def test_a_full_disk_stops_the_log_and_not_the_predictions(review):
