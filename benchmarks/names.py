@@ -6,8 +6,8 @@ A quarter of the classes are hidden. `--only constants` uses training splits alo
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -133,15 +133,16 @@ def texts(data: Path) -> str:
     return markdown(["Accuracy / AUROC", *columns], pd.DataFrame(columns).map(shown).itertuples())
 
 
-def setfit_run(trial: Trial) -> list[dict]:
-    """Both methods from raw texts, with 8 rows a class, in processor time.
+def _at_most_20_classes(trial: Trial) -> Trial:
+    """SetFit trains for long on more."""
+    return replace(trial, known=trial.known[:: math.ceil(len(trial.known) / 20)])
 
-    SetFit trains for long on many classes, so both get at most 20 of them.
-    """
+
+def setfit_run(trial: Trial) -> list[dict]:
+    """Both methods from raw texts, with 8 rows a class, in processor time."""
     import datasets
     import setfit
 
-    trial.known = trial.known[:: math.ceil(len(trial.known) / 20)]
     rows, test = trial.rows(8), trial.test[trial.test["label"].isin(trial.known)]
     ours, theirs = natpn.attach(MINILM), setfit.SetFitModel.from_pretrained(MINILM)
     settings = setfit.TrainingArguments(num_iterations=20, report_to="none", save_strategy="no")
@@ -161,8 +162,11 @@ def setfit_run(trial: Trial) -> list[dict]:
 def setfit(data: Path) -> str:
     rows = {}
     for pair in SETS:
-        ours, theirs = cached("setfit", pair[1], lambda: setfit_run(Trial.of(data, *pair, 0)))  # noqa: B023
-        rows[pair[1]] = ours["accuracy"], theirs["accuracy"], ours["seconds"], theirs["seconds"]
+        trial = _at_most_20_classes(Trial.of(data, *pair, 0))
+        # SetFit takes long, so its run is kept, with our time in that same run.
+        ours, theirs = cached("setfit", pair[1], partial(setfit_run, trial))
+        accuracy = trial.measured(trial.fitted(trial.rows(8), True))[0]
+        rows[pair[1]] = accuracy, theirs["accuracy"], ours["seconds"], theirs["seconds"]
     rows["Mean"] = tuple(np.mean(list(rows.values()), 0))
     lines = [[name, f"{a:.1f}", f"{b:.1f}", f"{d / c:.0f}×"] for name, (a, b, c, d) in rows.items()]
     return markdown(["8 rows a class", "Names and rows", "SetFit", "SetFit's time to fit"], lines)

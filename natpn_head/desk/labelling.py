@@ -105,7 +105,7 @@ class Labelling:
         """The new topics that still have unmarked members, and the suspect training rows."""
         desk, topics = self._desk, []
         desk.flush()
-        if desk.shortlist.newest != self._log.newest() and not desk.shortlist.topics:
+        if desk.shortlist.is_outdated(self._log.newest()):
             desk.rank()
         audit, scorer = desk.audit(), desk.live.model._scorer()
         is_working = desk.is_ranking or desk.is_auditing

@@ -2,6 +2,7 @@
 
 import io
 import json
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +22,7 @@ from natpn_head.verbs.scorers import OneScorer
 
 NEIGHBOURS, LIKELY, PICKS = 3, 5, 100
 MOST_TOPICS, MOST_MEMBERS = 40, 60
+FRESH_SECONDS, GROWTH = 300, 0.25
 LARGE, SMALL, MOST_SHOWN = 448, 112, 4000
 
 
@@ -43,11 +45,18 @@ class Topic:
 
 @dataclass(frozen=True)
 class Shortlist:
-    """The picks of `select` in order, and the new topics, from the log up to the input `newest`."""
+    """The picks of `select` in order, and the new topics, from `size` inputs up to the `newest`."""
 
     cases: list[Case] = field(default_factory=list)
     topics: list[Topic] = field(default_factory=list)
     newest: int = 0
+    size: int = 0
+    made: float = field(default_factory=time.monotonic)
+
+    def is_outdated(self, newest: int) -> bool:
+        """Whether the log, whose `newest` input is now this one, has grown much or for long."""
+        added, is_old = abs(newest - self.newest), time.monotonic() - self.made > FRESH_SECONDS
+        return added > (0 if is_old else GROWTH * self.size)
 
 
 def shortlist_of(scorer: OneScorer, entries: list[Entry], newest: int, run: Pass) -> Shortlist:
@@ -68,7 +77,7 @@ def shortlist_of(scorer: OneScorer, entries: list[Entry], newest: int, run: Pass
                 [*group.examples, *np.flatnonzero(found.groups == group.group).tolist()]
             )
             topics.append(Topic(group.keywords, [entries[row].id for row in own]))
-    return Shortlist(cases, topics, newest)
+    return Shortlist(cases, topics, newest, len(entries))
 
 
 def case_of(scorer: OneScorer, entry: Entry, run: Pass) -> Case:

@@ -39,9 +39,9 @@ def sample_in_words(desk: Desk, labelling: Labelling) -> str:
 def log_in_words(desk: Desk) -> str:
     caps = desk.intake.caps
     return (
-        f"The log holds {desk.log.count():,} inputs: those refused, and "
-        f"{desk.intake.sample_share:.1%} of all. It keeps at most {caps.rows:,} inputs and "
-        f"{caps.size // MEGABYTE:,} MB, for {caps.days:g} days."
+        f"The log holds {desk.log.count():,} inputs. It keeps at most {caps.rows:,} and "
+        f"{caps.size // MEGABYTE:,} MB, for {caps.days:g} days. The random sample takes "
+        f"{desk.intake.sample_share:.1%} of all inputs."
     )
 
 

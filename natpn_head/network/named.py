@@ -47,7 +47,10 @@ class Newcomers(Part):
 
 
 class NamedNetwork(PosteriorNetwork):
-    """Its logits are the usual outputs and the cosines to the `prototypes`, by two `factors`."""
+    """Its logits are the usual outputs and the cosines to the classes, by two `factors`.
+
+    Those are to the `priors` where there are any: prototypes without the rows, which the decoder has.
+    """
 
     name = "named network"
 
@@ -62,15 +65,18 @@ class NamedNetwork(PosteriorNetwork):
         newcomers: Newcomers | None = None,
         blend: tuple[float, float] | None = None,
         voter: Bank | None = None,
+        priors: Prototypes | None = None,
     ) -> None:
         super().__init__(width, family, None, decoder, evidence, blend, voter)
         self.prototypes, self.factors, self.newcomers = prototypes, factors, newcomers
+        self.priors = priors
 
     def outputs(self, reading: Reading, with_votes: bool = True) -> tuple[Tensor, Views]:
         outputs, views = super().outputs(reading, with_votes)
         likeness = self.prototypes.forward(reading.latent)
         if with_votes:
-            outputs = self.factors[0] * outputs + self.factors[1] * likeness
+            cosines = likeness if self.priors is None else self.priors.forward(reading.latent)
+            outputs = self.factors[0] * outputs + self.factors[1] * cosines
             if self.newcomers is not None:
                 outputs = self.newcomers.forward(outputs, likeness)
         return outputs, views._replace(likeness=likeness)

@@ -68,8 +68,12 @@ class WithNames(ClosedForm):
         (plain,), placed = super().candidates(families, folds), self._placed_for(folds)
         network, family, targets = plain.network, families[0], self.sample.strata[folds.scored]
         logits, usual = plain.outputs / family.log_spread.exp(), self._name_share()
-        factors = blend_of(family, logits, placed.likeness, targets, (usual, *NAME_SHARES))
-        outputs = factors[0] * logits + factors[1] * placed.likeness
+        priors, cosines = None, placed.likeness
+        if self._placer.is_named.all():
+            priors = self._placer.fit(torch.zeros_like(folds.held))[0]
+            cosines = priors.forward(self.sample.table.latent[folds.scored])
+        factors = blend_of(family, logits, cosines, targets, (usual, *NAME_SHARES))
+        outputs = factors[0] * logits + factors[1] * cosines
         rest, family.log_spread = factors[0] / float(family.log_spread.exp()), torch.zeros(())
         log_loss = fit_spread(
             family, outputs, targets, plain.log_evidence - family.log_prior_evidence
@@ -86,6 +90,7 @@ class WithNames(ClosedForm):
             (scale * rest, scale * factors[1]),
             newcomers,
             network.blend,
+            priors=priors,
         )
         outputs = outputs if newcomers is None else newcomers.forward(outputs, placed.likeness)
         return [replace(plain, network=named, outputs=outputs, log_loss=log_loss)]
