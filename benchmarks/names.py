@@ -298,7 +298,8 @@ def constants(data: Path) -> str:
     return markdown(["On training splits", "Names and traffic", "Names and 2 rows"], lines)
 
 
-PARTS = {x.__name__: x for x in (texts, setfit, refusals, added, first_rows, pictures, constants)}
+# Pictures come last: once `Replay` has passed for a two-tower model, Python remembers that.
+PARTS = {x.__name__: x for x in (texts, setfit, refusals, added, first_rows, constants, pictures)}
 
 if __name__ == "__main__":
     options = arguments(__doc__, PARTS)

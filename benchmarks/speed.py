@@ -25,6 +25,7 @@ from natpn_head.backends.graphs import graph_of
 from natpn_head.backends.runtime import BACKENDS
 from natpn_head.backends.sessions import SLOWER_FUSED, without_outputs
 from natpn_head.data.rows import Reading
+from natpn_head.layouts import WHOLE
 
 QUIET = {"progress": False}
 BATCH, ROUNDS = 32, 5
@@ -93,7 +94,7 @@ def bare(model: Any, tokenizer: Any) -> Run:
         return with_torch
     adapter, options = model._adapter, onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    graph = graph_of(adapter, adapter.encode(["a text"], False), False, "int8" in model.backend)
+    graph = graph_of(adapter, adapter.encode(["a text"], False), WHOLE, "int8" in model.backend)
     latent_alone = without_outputs(graph, {*Reading.__dataclass_fields__} - {"latent"})
     session = onnxruntime.InferenceSession(latent_alone, options, disabled_optimizers=SLOWER_FUSED)
     return with_onnx

@@ -12,6 +12,7 @@ import natpn_head as natpn
 from natpn_head.basics.notices import listed, require, warn
 from natpn_head.basics.picture_files import is_encoded_image
 from natpn_head.basics.text_table import format_table
+from natpn_head.basics.threads import in_own_thread
 from natpn_head.cli.commands import check_paths, data_for, say
 from natpn_head.cli.flags import Flags
 from natpn_head.cli.review import usable
@@ -57,7 +58,7 @@ def serve(
             )
         service = Service(desk.live.model, options, desk.live.version.name, desk)
         if review.data is not None:
-            items = _take_file(desk, review.data, flags)
+            items = in_own_thread(_take_file, desk, review.data, flags).result()
             service.recent.add(items, [None] * len(items))
         server.run(service, listener, _training_inputs(desk.live.model, review.training, flags))
 

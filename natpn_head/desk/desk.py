@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from natpn_head.basics.notices import listed
+from natpn_head.basics.threads import in_own_thread
 from natpn_head.desk.applying import Candidate, Rates, next_version
 from natpn_head.desk.forgetting import forget_everywhere
 from natpn_head.desk.intake import Intake
@@ -52,7 +53,7 @@ class Proposal:
 
 
 class Desk:
-    """Any thread may call it. Fits, rankings and swaps take turns in one thread of its own.
+    """Any thread may call it. Fits, rankings and swaps take turns.
 
     `load` opens a folder as a model. `admit` gets each new one before it is live, and may refuse it
     by raising. `on_swap` gets it, with its version's name, as it goes live.
@@ -115,12 +116,12 @@ class Desk:
     def rank(self) -> None:
         """Starts to make a new shortlist, unless one is being made."""
         if not self.is_ranking:
-            self._ranking = self._worker.submit(self._rank)
+            self._ranking = self._queued(self._rank)
 
     def audit(self) -> Audit | None:
         """The live version's audit; None while it is being made, or if the head has too few rows."""
         if (audit := self._audit) is None:
-            audit = self._audit = self._worker.submit(lambda: self.live.model.audit())
+            audit = self._audit = self._queued(lambda: self.live.model.audit())
         return audit.result() if audit.done() and audit.exception() is None else None
 
     @property
@@ -167,8 +168,11 @@ class Desk:
 
         return self._in_turn(forgotten)
 
+    def _queued(self, work: Callable[[], T]) -> Future[T]:
+        return self._worker.submit(lambda: in_own_thread(work).result())
+
     def _in_turn(self, work: Callable[[], T]) -> T:
-        return self._worker.submit(work).result()
+        return self._queued(work).result()
 
     def _opened(self, folder: Path) -> Learner:
         """The model in a folder. Raises if it cannot be reviewed."""
@@ -204,7 +208,7 @@ class Desk:
                     self._refused,
                 )
                 if is_new and (following is None or following.done()):
-                    following = self._worker.submit(self._follow)
+                    following = self._queued(self._follow)
 
     def _follow(self) -> None:
         """Serves what the head's folder now holds, if that is another version and can be served."""

@@ -5,10 +5,11 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from natpn_head.basics.threads import in_own_thread
 from natpn_head.calibration.drift import Drift
 from natpn_head.desk.intake import bytes_of
 from natpn_head.serving.body import Group
@@ -78,9 +79,9 @@ class RecentTraffic:
     async def _run(self, inputs: list[Any], groups: list[Group]) -> None:
         found: Drift | Exception
         try:
-            # The thread ends with the test, so that its team of workers does too.
-            with ThreadPoolExecutor(1, "natpn-drift") as thread:
-                found = await asyncio.wrap_future(thread.submit(self._test, inputs, groups=groups))
+            found = await asyncio.wrap_future(
+                in_own_thread(partial(self._test, inputs, groups=groups))
+            )
         except Exception as error:
             found, self._has_changed = error, True  # the failure may pass, so try again
         self.latest, self._running = Report(len(inputs), found), None

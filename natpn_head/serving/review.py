@@ -10,6 +10,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from fastapi import APIRouter, HTTPException, Request, Response
 
+from natpn_head.basics.threads import in_own_thread
 from natpn_head.desk import wording
 from natpn_head.desk.desk import ConflictError, Desk, Proposal
 from natpn_head.desk.labelling import Labelling
@@ -154,7 +155,7 @@ def _file_route(name: str, kind: str) -> Callable[[], Response]:
 async def _answered(work: Callable[[], Any]) -> Response:
     """Runs `work` in a thread, and gives its result as JSON, or the status that its error means."""
     try:
-        return json_response(await asyncio.to_thread(work), headers=HEADERS)
+        return json_response(await asyncio.wrap_future(in_own_thread(work)), headers=HEADERS)
     except NewClassError as error:
         found = {"detail": str(error), "label": error.label, "near": error.near}
         return json_response(found, status_code=409, headers=HEADERS)
