@@ -52,7 +52,11 @@ def build_app(service: Service, training: Mapping[str, Any]) -> FastAPI:
         routes = review_routes(service, desk, Labelling(desk, training))
         app.include_router(routes, dependencies=[Depends(require_own_site), Depends(own)])
 
-    @app.post("/predict", dependencies=guard, openapi_extra=describe_predict(service.kind))
+    @app.post(
+        "/predict",
+        dependencies=guard,
+        openapi_extra=describe_predict(service.kind, desk is not None),
+    )
     async def predict(request: Request) -> Response:
         """One record per input. The header Natpn-Truncated lists the inputs that were cut."""
         if desk is not None:  # or another site could fill the log

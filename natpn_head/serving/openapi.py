@@ -20,9 +20,11 @@ FIELDS = {
     "location": "Of a span: its first character, and the one after its last.",
     "items": "An answer's entities, words or boxes: each one's value, location, confidence and "
     "decision. With explain, per token or pixel: each one's location, reason, signals, neighbours.",
-    "id": "With --review: what /feedback and /forget know this input by.",
-    "version": "With --review: the head that answered, as in the header Natpn-Version.",
     "truncated": "Only if Natpn-Truncated cannot list all cut inputs: whether this one was cut.",
+}
+REVIEW_FIELDS = {
+    "id": "What /feedback and /forget know this input by.",
+    "version": "The head that answered, as in the header Natpn-Version.",
 }
 REFUSALS = {
     401: "The token is missing or wrong.",
@@ -34,7 +36,7 @@ REFUSALS = {
 }
 
 
-def describe_predict(kind: Kind) -> dict[str, Any]:
+def describe_predict(kind: Kind, is_reviewed: bool) -> dict[str, Any]:
     group = {"type": ["string", "number", "null"], "maxLength": MAX_GROUP_LENGTH}
     asked = {
         "inputs": {"type": "array", "items": kind.schema, "description": f"The {kind.name}."},
@@ -53,7 +55,8 @@ def describe_predict(kind: Kind) -> dict[str, Any]:
         },
     }
     request = {"type": "object", "properties": asked, "required": ["inputs"]}
-    fields = {name: {"description": meaning} for name, meaning in FIELDS.items()}
+    meanings = FIELDS | (REVIEW_FIELDS if is_reviewed else {})
+    fields = {name: {"description": meaning} for name, meaning in meanings.items()}
     records = {"type": "array", "items": {"type": "object", "properties": fields}}
     refusal = {"type": "object", "properties": {"detail": {"type": "string"}}}
     responses = {"200": {"description": "One record per input, in order.", **_json(records)}}

@@ -74,6 +74,7 @@ def test_the_log_keeps_the_refused_and_feedback_reaches_the_others(review):
     assert client.post("/feedback", json={"id": "absent", "label": "fee"}).status_code == 404
     version = client.get("/health").json()["version"]
     assert {own["version"] for own in records.values()} == {version}
+    assert {"/feedback", "/forget"} < set(client.get("/openapi.json").json()["paths"])
     assert client.get("/absent").headers["Natpn-Version"] == version
 
 

@@ -163,6 +163,7 @@ def saved(folder, images):
     return folder
 
 
+@pytest.mark.slow
 def test_pictures(opened, tmp_path):
     noise = np.random.default_rng(0).normal((220, 220, 40), 25, (30, 32, 32, 3))
     yellow = [Image.fromarray(x.clip(0, 255).astype(np.uint8)) for x in noise]
