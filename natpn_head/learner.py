@@ -111,10 +111,8 @@ class Learner(Predictor):
             encoder, columns = self._encoder(), feature_columns(rows, labels)
             context = Context(self.task, self.head_config, encoder.device, encoder.dtype, progress)
             given = {"labels": labels, "groups": groups, "ids": ids, "unfamiliar": unfamiliar}
-            source, given = (
-                encoder.source(rows, columns),
-                given | {"names": _given(names), "order": self._order},
-            )
+            given |= {"names": _given(names), "order": self._order}
+            source = encoder.source(rows, columns)
             request = Request(source, run, train_backbone=train_backbone, columns=columns, **given)
             return fit(encoder, self._head, context, request)
 

@@ -157,14 +157,21 @@ def open_head(head: str, flags: Flags, in_place: bool = False, per_input: bool =
 
     `per_input` says that a table will give one reason or finding for each input.
     """
-    if in_place and not Path(head).is_dir():
-        raise FileNotFoundError(f"There is no folder {head}. Give one that natpn fit wrote.")
+    if in_place:
+        own_folder(head)
     model = natpn.load(head, flags.backbone, backend=flags.backend)
     if not isinstance(model, natpn.NatPNModel | natpn.NatPNHead):
         raise ValueError(f"{head} is an ensemble, so it is for use from Python.")
     if per_input and not isinstance(model._scorer().layout, WholeInputs):
         raise ValueError(f"{head} predicts per token or pixel, so review it from Python.")
     return model.to(flags.device)
+
+
+def own_folder(head: str) -> Path:
+    """The head's folder, which will be saved over, and so cannot be a name on the Hub."""
+    if not (folder := Path(head).expanduser()).is_dir():
+        raise FileNotFoundError(f"There is no folder {head}. Give one that natpn fit wrote.")
+    return folder
 
 
 def data_for(

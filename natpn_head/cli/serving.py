@@ -13,7 +13,7 @@ from natpn_head.basics.notices import listed, require, warn
 from natpn_head.basics.picture_files import is_encoded_image
 from natpn_head.basics.text_table import format_table
 from natpn_head.basics.threads import in_own_thread
-from natpn_head.cli.commands import check_paths, data_for, say
+from natpn_head.cli.commands import check_paths, data_for, own_folder, say
 from natpn_head.cli.flags import Flags
 from natpn_head.cli.review import usable
 from natpn_head.desk.desk import Desk
@@ -49,7 +49,7 @@ def serve(
         caps = Caps(review.rows, review.megabytes * MEGABYTE, review.days)
         with server.without_workers():
             desk = Desk(
-                _own_folder(head),
+                own_folder(head),
                 review.folder,
                 _loader(flags),
                 caps,
@@ -66,7 +66,7 @@ def serve(
 def versions(head: str, folder: Path, wanted: str | None) -> None:
     """Lists the kept versions, after making the `wanted` one live."""
     with closing(_log_in(folder)) as log:
-        kept = Versions(_own_folder(head), folder, log)
+        kept = Versions(own_folder(head), folder, log)
         live = kept.live()
         if wanted is not None:
             kept.make_live(live := kept.find(wanted))
@@ -86,12 +86,12 @@ def forget(head: str, ids: list[str], groups: list[str], folder: Path | None, fl
     if not ids and not groups:
         raise ValueError("Give the ids to forget, or --group.")
     if folder is None:
-        model = _loader(flags)(_own_folder(head))
+        model = _loader(flags)(own_folder(head))
         model.forget(ids, groups).save_pretrained(head)
         say(f"Forgot them in {head}. If it is under review, run this again with --review DIR.")
         return
     with closing(_log_in(folder)) as log:
-        kept = Versions(_own_folder(head), folder, log)
+        kept = Versions(own_folder(head), folder, log)
         inputs, changed = forget_everywhere(log, kept, _loader(flags), ids, groups)
     if not inputs and not changed:
         raise ValueError(f"Neither the log nor any version has {listed([*ids, *groups])}.")
@@ -100,13 +100,6 @@ def forget(head: str, ids: list[str], groups: list[str], folder: Path | None, fl
 
 def _loader(flags: Flags) -> Callable[[Path], Any]:
     return lambda folder: natpn.load(folder, flags.backbone, backend=flags.backend).to(flags.device)
-
-
-def _own_folder(head: str) -> Path:
-    """The head's folder, which will be saved over, and so cannot be a name on the Hub."""
-    if not (folder := Path(head).expanduser()).is_dir():
-        raise FileNotFoundError(f"There is no folder {head}. Give one that natpn fit wrote.")
-    return folder
 
 
 def _log_in(folder: Path) -> Log:

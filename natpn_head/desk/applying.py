@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from natpn_head.basics.limits import share
 from natpn_head.calibration import DEFAULT_FALSE_ALARM, rows_needed
 from natpn_head.calibration.error_bound import rows_to_prove
 from natpn_head.desk.log import DROP, JUNK, LABEL, TRAINING, Entry
 from natpn_head.encoding.batches import Pass
 from natpn_head.learner import Learner
+from natpn_head.verbs.audit import hashes_of
 from natpn_head.verbs.changes import Changes, changes_between
 from natpn_head.verbs.correct import remembered_among
 
@@ -53,7 +52,7 @@ def next_version(
     """Teaches `model`, a copy of the `live` one, and compares the two."""
     options: dict[str, Any] = {"batch_size": run.batch_size, "progress": False}
     _teach(model, lessons, options)
-    checks = _unseen([entry for entry in sample if entry.mark == LABEL], [live, model], run)
+    checks = _unseen([entry for entry in sample if entry.mark == LABEL], [live, model])
     shortfall, sampled = _calibrate(model, of_known_classes(model, checks), rates, options), None
     if items := [entry.item for entry in checks]:
         labels = [entry.label for entry in checks]
@@ -88,15 +87,13 @@ def _teach(model: Learner, lessons: list[Entry], options: dict[str, Any]) -> Non
     model.forget([name for name in present if suspects[name].mark == DROP])
 
 
-def _unseen(entries: list[Entry], models: list[Learner], run: Pass) -> list[Entry]:
+def _unseen(entries: list[Entry], models: list[Learner]) -> list[Entry]:
     """Those of the inputs of which no model was fitted on a copy."""
     if not entries:
         return []
-    scorer = models[0]._scorer()
-    keys = scorer.study(scorer.source([entry.item for entry in entries]), run).inputs.keys
-    assert keys is not None
-    is_seen = torch.isin(keys, torch.cat([model._state().memory.seen() for model in models]))
-    return [entry for entry, seen in zip(entries, is_seen.tolist(), strict=True) if not seen]
+    keys = hashes_of(models[0]._scorer(), [entry.item for entry in entries])
+    seen = {key for model in models for key in model._state().memory.seen().tolist()}
+    return [entry for place, entry in enumerate(entries) if keys[place] not in seen]
 
 
 def _calibrate(

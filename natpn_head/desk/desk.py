@@ -49,7 +49,6 @@ class Proposal:
 
     candidate: Candidate
     draft: Version
-    rates: Rates
 
 
 class Desk:
@@ -261,9 +260,7 @@ class Desk:
         self.log.keep_note("rates", asdict(rates))
         candidate = next_version(live, model, lessons, sample, rates, self.run)
         note = f"Learnt from {len(lessons):,} labels" if lessons else "Calibrated"
-        self.proposal = proposal = Proposal(
-            candidate, Version("", time.time(), note, step, name), rates
-        )
+        self.proposal = proposal = Proposal(candidate, Version("", time.time(), note, step, name))
         if self._undone <= step:
             self.proposal = None
             raise ConflictError("A label was undone meanwhile. Apply again.")

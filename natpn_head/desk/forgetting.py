@@ -8,8 +8,8 @@ import torch
 
 from natpn_head.desk.log import TRAINING, Log
 from natpn_head.desk.versions import Versions
-from natpn_head.encoding.batches import Pass
 from natpn_head.learner import Learner
+from natpn_head.verbs.audit import hashes_of
 from natpn_head.verbs.correct import remembered_among
 
 
@@ -57,8 +57,7 @@ def _drop_from_calibration(model: Learner, items: list[Any]) -> None:
     scorer = model._scorer()
     if not items or (keys := scorer.calibration.keys) is None:
         return
-    gone = scorer.study(scorer.source(items), Pass(32, False)).inputs.keys
-    assert gone is not None
-    if not (stays := ~torch.isin(keys, gone.to(keys.device))).all():
+    gone = keys.new_tensor(list(hashes_of(scorer, items).values()))
+    if not (stays := ~torch.isin(keys, gone)).all():
         own = {"keys": keys[stays], "signals": scorer.calibration.signals[stays]}
         model._set_calibration(scorer.calibration.replace(**own))

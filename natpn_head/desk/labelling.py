@@ -30,6 +30,10 @@ class Lease:
     copies: str
     time: float
 
+    @classmethod
+    def on(cls, entry: Entry) -> "Lease":
+        return cls(entry.id, hash_of(entry.item), time.monotonic())
+
 
 class Labelling:
     """Any thread may call it. `training` has the inputs of training rows by id, where they are known."""
@@ -61,7 +65,7 @@ class Labelling:
         with self._lock:
             if (entry := self._held_by(labeller, source) or self._free(source)) is None:
                 return None
-            self._leases[labeller] = Lease(entry.id, hash_of(entry.item), time.monotonic())
+            self._leases[labeller] = Lease.on(entry)
         scorer, cases = desk.live.model._scorer(), {case.id: case for case in desk.shortlist.cases}
         case = cases.get(entry.id) or case_of(scorer, entry, desk.run)
         card = card_of(scorer, case, entry.item, self._input_of)
@@ -96,9 +100,7 @@ class Labelling:
                 raise ConflictError("There is nothing to undo since the last Apply.")
             self._desk.withdraw(entries[0].step)
             if len(entries) == 1:
-                self._leases[labeller] = Lease(
-                    entries[0].id, hash_of(entries[0].item), time.monotonic()
-                )
+                self._leases[labeller] = Lease.on(entries[0])
         return len(entries)
 
     def topics(self) -> dict[str, Any]:

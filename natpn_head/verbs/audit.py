@@ -30,13 +30,21 @@ def audit(scorer: OneScorer) -> Audit:
 
 def positions_of_rows(scorer: OneScorer, inputs: Any) -> dict[Id, int]:
     """Where each remembered row is among these inputs, by their hashes; the backbone does not run."""
-    table, places = scorer.state.memory.sample("audit").table, dict[int, int]()
+    table = scorer.state.memory.sample("audit").table
+    places = {key: place for place, key in hashes_of(scorer, inputs).items()}
+    rows = zip(unpacked(table.row_ids()), table.keys.tolist(), strict=True)
+    return {row_id: places[key] for row_id, key in rows if key in places}
+
+
+def hashes_of(scorer: OneScorer, inputs: Any) -> dict[int, int]:
+    """The hash by which a head knows each input, by the input's place; the backbone does not run."""
     source, run = scorer.source(inputs), Pass(32, False, scorer.layout, keyed=True)
     if isinstance(encoder := scorer.encoder, Backbone):
         hashed: Any = ((x.keys, x.indices) for x in encoded_batches(encoder.adapter, source, run))
     else:
         hashed = ((x.inputs.keys, x.inputs.indices.tolist()) for x in encoder.batches(source, run))
-    for keys, indices in hashed:
-        places |= dict(zip(keys.tolist(), indices, strict=True))
-    rows = zip(unpacked(table.row_ids()), table.keys.tolist(), strict=True)
-    return {row_id: places[key] for row_id, key in rows if key in places}
+    return {
+        place: key
+        for keys, places in hashed
+        for place, key in zip(places, keys.tolist(), strict=True)
+    }

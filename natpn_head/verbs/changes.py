@@ -25,21 +25,20 @@ class Outcome:
 
     errors: np.ndarray
     accepted: np.ndarray
-    values: list[Any]
 
     @classmethod
     def of(cls, p: Prediction, truths: list[Any], task: str) -> "Outcome":
         accepted, family = np.array(p.decision) == "accept", p._family
         if task == "anomaly":  # the rows are good ones
-            return cls(1.0 * ~accepted, accepted, list(p.decision))
+            return cls(1.0 * ~accepted, accepted)
         if task == "answers":  # the labels judge answers that no head changes
-            return cls(1.0 - np.array(truths), accepted, list(p.decision))
+            return cls(1.0 - np.array(truths), accepted)
         if p.classes is None:
             errors = family.errors(p.value, p._labels.encode(truths)).reshape(len(p), -1).mean(1)
-            return cls(errors.numpy(), accepted, p.value.tolist())
+            return cls(errors.numpy(), accepted)
         pairs = zip(p.value, truths, strict=True)
         wrong = [set(x) != set(y) if isinstance(y, list) else x != y for x, y in pairs]
-        return cls(1.0 * np.array(wrong), accepted, list(p.value))
+        return cls(1.0 * np.array(wrong), accepted)
 
 
 @dataclass(frozen=True)
@@ -89,10 +88,11 @@ def changes_between(
     old: OneScorer, new: OneScorer, sampled: tuple[Prediction, Prediction, list[Any]] | None = None
 ) -> Changes:
     """Compares two heads on their predictions for a labelled sample, or without one in a trial."""
-    totals, had = new.state.memory.sample("update").totals(), set(old.labels.classes)
-    counts = totals if new.family.strata else new.state.memory.sample("update").table.targets.sum(0)
+    sample = new.state.memory.sample("update")
+    had, has = set(old.labels.classes), set(new.labels.classes)
+    counts = sample.totals() if new.family.strata else sample.table.targets.sum(0)
     added = {x: int(counts[i]) for i, x in enumerate(new.labels.classes) if x not in had}
-    removed = [label for label in old.labels.classes if label not in set(new.labels.classes)]
+    removed = [label for label in old.labels.classes if label not in has]
     rows = "inputs of the random sample, which neither version was fitted on"
     if sampled is None or len(sampled[2]) < FEWEST_ROWS:
         sampled, rows = _trial(old, new), "of the new rows, which a trial fit left out"

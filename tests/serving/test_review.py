@@ -244,6 +244,17 @@ def test_forgetting_clears_the_log_and_every_version(review, tmp_path):
     assert client.post("/forget", json={"ids": ["absent"]}).status_code == 404
 
 
+def test_forgetting_a_sampled_input_takes_it_out_of_the_calibration(review, tmp_path):
+    client = review(router(), sample=1.0)
+    records = sent(client, 40)
+    for name, own in records.items():
+        client.post("/feedback", json={"id": name, "label": own["truth"], "new": True})
+    client.do("accept", proposal=client.do("apply")["proposal"])
+    before = natpn.load(tmp_path / "head")._head.calibration.keys.tolist()
+    client.post("/forget", json={"ids": list(records)[:1]}).raise_for_status()
+    assert natpn.load(tmp_path / "head")._head.calibration.keys.tolist() == before[1:] != []
+
+
 def test_suspect_rows_are_corrected_or_dropped(review, tmp_path):
     x, y = traffic(150, 0, classes=3)
     client = review(natpn.NatPNHead().fit(x, ["fee", "login", *y[2:]], **QUIET))
