@@ -3,7 +3,8 @@
 A route is JSON. `layer` and `side` name a hooked tensor, or `layer` is None and the latent is in the
 result of `run`; `channels_first` gives its layout and `pooling` how its positions are joined.
 `layers` lists the earlier blocks that are read as well, each as its mean over the real positions.
-`patches`, for anomalies in pictures, lists those that are read whole.
+`patches`, for anomalies in pictures, lists those that are read whole. `chain`, for early exits, is
+described in chains.py.
 """
 
 import threading
@@ -11,6 +12,7 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,16 +22,18 @@ from torch.nn import functional
 
 from natpn_adapters import items as kinds
 from natpn_adapters import statistics as shift_statistics
+from natpn_adapters.chains import PROBED_ROWS, Chain, chain_of, lets_rows_leave
 from natpn_adapters.layers import choose_layers, stack_layers
 from natpn_adapters.patches import are_in_place, choose_patches, joined_patches
 from natpn_adapters.placing import Placer
 from natpn_adapters.pooling import POOLINGS, mask_for, pool
-from natpn_adapters.taps import Taps
+from natpn_adapters.taps import Taps, layer_role
 from natpn_adapters.tracing import PROBE_ROWS, Trace, agree
 from natpn_head.adapter import Adapter, Encoded
 from natpn_head.basics.notices import warn
 from natpn_head.data.placements import Placement
-from natpn_head.data.rows import Reading
+from natpn_head.data.rows import STATISTICS, Reading
+from natpn_head.encoding.gates import EARLY_EXIT, Depth, Gated, Gates, cannot_exit
 from natpn_head.layouts import TASK_LAYOUTS, WHOLE
 
 Route = dict[str, Any]
@@ -69,7 +73,7 @@ class HookedAdapter(Adapter):
                 "Prompt-learning PEFT models add tokens that we cannot follow; use LoRA."
             )
         self.reads_patches = TASK_LAYOUTS.get(self.task, WHOLE).reads_patches
-        self._taps, self._placer = Taps(), Placer()
+        self._taps, self._chain, self._placer = Taps(), Chain(), Placer()
         if self.layer is not None:
             self.layer = self._name_in_core(self.layer)
 
@@ -157,8 +161,11 @@ class HookedAdapter(Adapter):
             try:
                 self.follow_plan()
                 self.finish_route(route, example, per_position)
+                if self.plan.get(EARLY_EXIT):
+                    self._find_chain(route, example, per_position)
             except BaseException:
                 self._taps.remove()
+                self._chain.remove()
                 self.plan = earlier
                 self.follow_plan()
                 raise
@@ -177,6 +184,34 @@ class HookedAdapter(Adapter):
                 route["channels_last"] = agree(fast, plain) or plain.dtype != torch.float32
             except RuntimeError:
                 route["channels_last"] = False
+
+    def _find_chain(self, route: Route, example: Encoded, per_position: bool) -> None:
+        """Adds the route's `chain`. Raises unless rows can leave between the backbone's blocks."""
+        name = type(self.core).__name__
+        if per_position:
+            raise cannot_exit("is for one label per input, not per token or pixel")
+        if not route["tokens"] and not self.takes_images():
+            raise cannot_exit(f"is for texts and pictures, and this {name} reads neither")
+        if not route["layers"]:
+            raise cannot_exit(f"needs a chain of distinct blocks, and this {name} has none")
+        batch = self.place(self.collate(self.unlike_rows(example, PROBED_ROWS)))
+        read = partial(self.read, batch, False, not route["tokens"])
+        route["chain"] = chain_of(self.core, self.blocks(), read)
+        self.follow_plan()
+        gated = partial(self.read_gated, batch, not route["tokens"])
+        eps = torch.finfo(self.placement()[1]).eps
+        if not lets_rows_leave(read(), gated, len(route["layers"]), eps):
+            raise cannot_exit(f"needs a chain of blocks, and this {name} passes values around them")
+
+    def unlike_rows(self, example: Encoded, count: int) -> list[Encoded]:
+        """Inputs of the example's form that differ from each other, and can share a batch."""
+        tensors = example.tensors.items()
+        return [Encoded({n: x.roll(5 * i, -1) for n, x in tensors}) for i in range(count)]
+
+    def depths(self) -> list[Depth]:
+        route = self.plan[mode_of(False)]
+        blocks, places = route["chain"]["blocks"], route["layers"]
+        return [Depth(blocks.index(x["layer"]) + 1, len(blocks), x["width"]) for x in places]
 
     def _check_patches(self, route: Route, batch: Mapping[str, Tensor]) -> None:
         """Drops a route's patches, with a warning, unless they are laid out as the picture is."""
@@ -214,6 +249,8 @@ class HookedAdapter(Adapter):
             for role, place in places.items():
                 if place.get("layer") is not None:
                     self._taps.place(role, self.core.get_submodule(place["layer"]), place)
+            if "chain" in route:
+                self._chain.place(self.core, route["chain"], [x["layer"] for x in route["layers"]])
 
     def collate(self, rows: Sequence[Encoded]) -> dict[str, Tensor]:
         batch = {name: torch.stack([row.tensors[name] for row in rows]) for name in rows[0].tensors}
@@ -257,17 +294,24 @@ class HookedAdapter(Adapter):
             patches = joined_patches(outputs, route["patches"], self.main_input(batch).shape[2:])
             patches = patches.to(latent.device)
         reading = Reading(latent=latent, logits=logits, layers=layers, patches=patches)
-        if not early:
-            return reading
-        activations = heard["early"][1]
-        return replace(
-            reading,
-            **shift_statistics.of_picture(self.main_input(batch)),
-            input_statistics=shift_statistics.of_input(self.main_input(batch), given_mask),
-            early_statistics=shift_statistics.of_early_layer(
-                activations, mask_for(activations, given_mask)
-            ),
+        return replace(reading, **self._statistics(batch, heard)) if early else reading
+
+    def read_gated(self, batch: Mapping[str, Any], statistics: bool, gates: Gates) -> Gated:
+        with self._chain.passing(len(self.main_input(batch)), gates) as passage:
+            whole = self.read(batch, False, statistics)
+            own = {name: x for name, x in whole.tensors().items() if name in STATISTICS.values()}
+            rest = Reading(latent=whole.latent, logits=whole.logits, layers=whole.layers)
+            return Gated(own, rest if passage.rows is None else rest.take(passage.rows))
+        return Gated(
+            self._statistics(batch, passage.heard) if "early" in passage.heard else {}, None
         )
+
+    def _statistics(self, batch: Mapping[str, Any], heard: Mapping[str, Any]) -> dict[str, Tensor]:
+        """The shift signal's statistics, by their fields in `Reading`."""
+        main, mask, activations = self.main_input(batch), self.mask_of(batch), heard["early"][1]
+        early = shift_statistics.of_early_layer(activations, mask_for(activations, mask))
+        own = {"input_statistics": shift_statistics.of_input(main, mask), "early_statistics": early}
+        return shift_statistics.of_picture(main) | own
 
     def arrange(
         self, batch: Mapping[str, Any], route: Route, features: Any, logits: Any, tapped_output: Any
@@ -302,6 +346,7 @@ class HookedAdapter(Adapter):
 
     def release(self) -> None:
         self._taps.remove()
+        self._chain.remove()
 
     def _name_in_core(self, layer: Any) -> str:
         """The name of the user's `layer`, a module or a name, within the unwrapped model."""
@@ -343,7 +388,7 @@ def repeated_blocks(root: nn.Module) -> list[nn.Module]:
 
 
 def _layer_roles(route: Route) -> dict[str, Route]:
-    return {f"block {place['layer']}": place for place in route.get("layers", [])}
+    return {layer_role(place["layer"]): place for place in route.get("layers", [])}
 
 
 def _patch_roles(route: Route) -> dict[str, Route]:

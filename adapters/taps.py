@@ -25,7 +25,12 @@ class _Listening(threading.local):
         self.mask: Tensor | None = None
 
 
-_listening = _Listening()
+listening = _Listening()
+
+
+def layer_role(name: str) -> str:
+    """The role of the tap on an earlier block that is read."""
+    return f"block {name}"
 
 
 def first_tensor(value: Any) -> Tensor | None:
@@ -49,17 +54,17 @@ def _record(
     kwargs: Any,
     output: Any,
 ) -> None:
-    if _listening.owner != owner or role not in _listening.heard:
+    if listening.owner != owner or role not in listening.heard:
         return
     result = first_tensor(output)
     if result is not None and "width" in place:
-        _listening.heard[role] = (None, _pooled(result, place["channels_first"]))
+        listening.heard[role] = (None, _pooled(result, place["channels_first"]))
         return
     if result is not None and role == "early":
         result = thinned(result, place["channels_first"])
     # Copied, because an in-place activation may follow.
     kept = None if result is None else result.clone()
-    _listening.heard[role] = (first_tensor([args, kwargs]), kept)
+    listening.heard[role] = (first_tensor([args, kwargs]), kept)
 
 
 def _pooled(output: Tensor, channels_first: bool) -> Tensor:
@@ -68,7 +73,7 @@ def _pooled(output: Tensor, channels_first: bool) -> Tensor:
     features = output.detach().movedim(1, -1) if channels_first else output.detach()
     if features.ndim == 2:
         return features.to(torch.promote_types(features.dtype, torch.float32), copy=True)
-    return pool(features, mask_for(features, _listening.mask), ["mean"])
+    return pool(features, mask_for(features, listening.mask), ["mean"])
 
 
 class Taps:
@@ -93,13 +98,13 @@ class Taps:
         The output of a place that states its `width` is its mean over the positions in `mask`.
         An `optional` role that did not fire is None.
         """
-        earlier = _listening.owner, _listening.heard, _listening.mask
+        earlier = listening.owner, listening.heard, listening.mask
         heard: dict[str, Any] = dict.fromkeys([*roles, *optional])
-        _listening.owner, _listening.heard, _listening.mask = self._owner, heard, mask
+        listening.owner, listening.heard, listening.mask = self._owner, heard, mask
         try:
             result = call(*args)
         finally:
-            _listening.owner, _listening.heard, _listening.mask = earlier
+            listening.owner, listening.heard, listening.mask = earlier
         for role in roles:
             if heard[role] is None:
                 raise RuntimeError(

@@ -12,6 +12,7 @@ from torch import nn
 from natpn_head.adapter import adapters_for
 from natpn_head.backends import check_backend
 from natpn_head.config import HeadConfig
+from natpn_head.encoding.gates import EARLY_EXIT, StopsEarly, cannot_exit
 from natpn_head.families import families_for
 from natpn_head.head import NatPNHead
 from natpn_head.model import NatPNModel
@@ -39,6 +40,7 @@ def attach(
     generation: Mapping[str, Any] | None = None,
     judge: Callable[[Any, Any], Any] | None = None,
     order: Any = None,
+    early_exit: bool = False,
 ) -> NatPNModel:
     """Wraps a backbone, ready to `fit`. It is put in eval mode, and is otherwise left as it was.
 
@@ -61,6 +63,7 @@ def attach(
         generation: For task="answers", the decoding settings, such as {"max_new_tokens": 20}.
         judge: For task="answers", a function of (answer, reference) that says if it is right.
         order: For task="ordinal", the grades from low to high, unless they are numbers.
+        early_exit: For classes, lets sure and familiar inputs skip the later blocks in `predict`.
 
     >>> natpn.attach(backbone).fit(features, labels).predict([3, 3, 3, 3]).value
     ['high']
@@ -74,6 +77,8 @@ def attach(
         )
     order = None if order is None else NatPNHead(task, order=order).order  # checked before loading
     answering = for_answers(task, generation, judge)
+    if early_exit:
+        _check_early_exit(task, config, long_texts, pooling)
     hub = given(revision=revision, subfolder=subfolder, token=token)
     module = open_backbone(backbone, task, keep_classifier, hub | given(dtype=dtype_of(dtype)))
     kind = next((kind for kind in adapters_for(task) if kind.accepts(module)), None)
@@ -92,9 +97,27 @@ def attach(
         raise ValueError(
             f"This backbone's classifier is for task={own!r}, not {task!r}; pass that."
         )
+    if early_exit:
+        if not isinstance(adapter, StopsEarly):
+            raise cannot_exit(
+                f"needs a chain of blocks, and none can be read in a {type(module).__name__}"
+            )
+        adapter.plan[EARLY_EXIT] = True
     model = NatPNModel(adapter, task, config, backend)
     model._order = order
     return model
+
+
+def _check_early_exit(task: str, config: Any, long_texts: str, pooling: str | None) -> None:
+    """Raises at options under which no input could leave early."""
+    if task != "classification":
+        raise cannot_exit(f'is for task="classification", not {task!r}')
+    if (recipe := getattr(config, "recipe", "default")) != "default":
+        raise cannot_exit(f"needs the default recipe, not {recipe!r}")
+    if long_texts == "chunk":
+        raise cannot_exit('cannot follow the windows of long_texts="chunk"')
+    if pooling == "none":
+        raise cannot_exit('is for one label per input, not pooling="none"')
 
 
 def given(**options: Any) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from natpn_head.calibration import Calibration
+from natpn_head.encoding.gates import cannot_exit
 from natpn_head.learner import Learner
 from natpn_head.network import PosteriorNetwork
 from natpn_head.predictor import Predictor
@@ -64,6 +65,8 @@ class Ensemble(Predictor):
 def _check_agreement(members: list[OneScorer]) -> None:
     for member in members:
         member.family.require_own_head("an ensemble")
+        if member.state.cascade is not None:
+            raise cannot_exit("is not for an ensemble, whose members must all answer")
     described = [
         (m.family.name, m.labels.classes, m.labels.shape, m.layout.feature_axes) for m in members
     ]

@@ -70,6 +70,16 @@ class NatPNModel(Learner):
         return self._adapter.backbone
 
     @property
+    def exits(self) -> dict[int, float]:
+        """With `early_exit`, the share of held-out rows that left after each block, counted from 1.
+
+        >>> model.exits
+        {}
+        """
+        cascade = self._state().cascade
+        return {} if cascade is None else {own.block: own.share for own in cascade.exits}
+
+    @property
     def head(self) -> NatPNHead:
         """The present head alone, for the latents that `embed` gives.
 

@@ -1,6 +1,5 @@
 """Everything that fitting gives. No verb changes a state: each returns a new one."""
 
-from contextlib import nullcontext
 from dataclasses import replace
 from enum import IntEnum
 from typing import Any, Self
@@ -11,6 +10,7 @@ from torch import Tensor
 from natpn_head.basics.part import Part
 from natpn_head.basics.precision import full_products
 from natpn_head.calibration import Calibration
+from natpn_head.calibration.cascade import Cascade, settled
 from natpn_head.data.rows import Outputs, Reading, statistics_of
 from natpn_head.encoding.encoder import Encoder
 from natpn_head.encoding.fingerprint import Watch
@@ -56,11 +56,12 @@ class FitState(Part):
         columns: list[str] | None = None,
         is_tuned: bool = False,
         was_saved_stale: bool = False,
+        cascade: Cascade | None = None,
         watches: tuple[Watch, ...] = (),
     ) -> None:
         super().__init__()
         self.labels, self.layout, self.network, self.shift = labels, layout, network, shift
-        self.calibration, self.memory = calibration, memory
+        self.calibration, self.memory, self.cascade = calibration, memory, cascade
         self.keep(sketching=sketching)
         self.columns = columns  # of the frame that it was fitted on
         self.is_tuned = is_tuned  # whether the backbone has been trained since it was attached
@@ -88,14 +89,23 @@ class FitState(Part):
         return Staleness.HEAD_TRAINED if changed else Staleness.FRESH
 
     def score(self, reading: Reading, with_votes: bool = True) -> Outputs:
-        """The head's outputs for a reading, with the shift signal's score."""
-        # An exporter cannot trace a lock, and its graph is in float32 anyway.
-        with (
-            nullcontext() if torch.compiler.is_compiling() else full_products(reading.latent.device)
-        ):
+        """The whole head's outputs for a reading, with the shift signal's score."""
+        with full_products(reading.latent.device):
             scores = self.network.score(reading, with_votes)
             shift = None if self.shift is None else self.shift(statistics_of(reading))
             return replace(scores, shift=shift)
+
+    def answer(self, reading: Reading) -> Outputs:
+        """`score`, with an exit's answer for each row that would have left there."""
+        return self.with_early_answers(self.score(reading), reading)
+
+    def with_early_answers(self, whole: Outputs, reading: Reading) -> Outputs:
+        """The whole head's outputs, replaced where a row of the reading would have left early."""
+        if self.cascade is None or reading.layers is None:
+            return whole
+        with full_products(reading.latent.device):
+            first = self.cascade.first_answers(whole, reading.layers)
+            return settled(first, whole, self.network.family, self.calibration)
 
     def _weights(self) -> dict[str, Tensor]:
         return dict(self.network.named_parameters())

@@ -192,6 +192,12 @@ class HuggingFaceAdapter(HookedAdapter):
             eps = torch.finfo(self.placement()[1]).eps
             route["padding"] = padding.harmless_side(example, self.plan["pad_id"], read, eps)
 
+    def unlike_rows(self, example: Encoded, count: int) -> list[Encoded]:
+        side = self.plan[mode_of(False)].get("padding")
+        if side in ("right", "left"):
+            return [padding.of_length(example, count + 1 + i) for i in range(count)]
+        return [example] * count if side else super().unlike_rows(example, count)
+
     def follow_plan(self) -> None:
         super().follow_plan()
         self._give_pad_id()

@@ -31,7 +31,7 @@ def pad_right(rows: Sequence[Encoded], pad_id: int) -> dict[str, Tensor]:
 
 def harmless_side(example: Encoded, pad_id: int, read: Read, eps: float) -> str:
     """Either "right", "left", or "none" where only rows of one length may share a batch."""
-    rows = [_of_length(example, length) for length in PROBE_LENGTHS]
+    rows = [of_length(example, length) for length in PROBE_LENGTHS]
     for side in ("right", "left"):
         try:
             padded = read_on_side(pad_right(rows, pad_id), side, read)
@@ -46,7 +46,7 @@ def harmless_side(example: Encoded, pad_id: int, read: Read, eps: float) -> str:
     return "none"
 
 
-def _of_length(example: Encoded, length: int) -> Encoded:
+def of_length(example: Encoded, length: int) -> Encoded:
     """The first and last tokens stay where they are, as some classifiers look for them."""
     own = len(example.tensors["input_ids"])
     inner = (1 + torch.arange(length - 2) % max(own - 2, 1)).clamp(max=own - 1)

@@ -1,22 +1,23 @@
 """A backbone that ONNX Runtime runs. Its adapter still prepares the inputs."""
 
-from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
 import torch
+from torch import nn
 
 from natpn_head.backends.harm import MEASURED_ROWS
 from natpn_head.backends.runtime import Runtime
-from natpn_head.data.rows import Batch, Outputs, Reading
+from natpn_head.data.rows import Reading
 from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Pass, Pending
-from natpn_head.encoding.encoder import Backbone
+from natpn_head.encoding.encoder import Backbone, PartStep, Step
 from natpn_head.encoding.fingerprint import Watch
-from natpn_head.encoding.reading import read_batches, read_pending
+from natpn_head.encoding.gates import Gated, Gates
+from natpn_head.encoding.reading import Reader, read_pending
 from natpn_head.encoding.unfreezing import in_eval_mode
 from natpn_head.export.tracing import exporting
-from natpn_head.state import FitState
 
 CANNOT_TRAIN = (
     'Only backend="torch" can train the backbone. Train and save with it, then choose another '
@@ -28,13 +29,17 @@ CANNOT_TRAIN = (
 class OnnxBackbone(Backbone):
     runtime: Runtime
 
-    def batches(self, source: Source, run: Pass) -> Iterator[Batch]:
+    def reader(self, run: Pass) -> AbstractContextManager[Reader]:
+        adapter, runtime = self.adapter, self.runtime
         if self.device.type != "cpu" or self.dtype != torch.float32:
-            self.runtime.check(self.adapter)
-        if self.runtime.watch is None:
-            self.runtime.follow(self.adapter, thorough=True)
-        read = partial(self._read, run)
-        return run.watched(read_batches(self.adapter, source, run, read, self.runtime.name), source)
+            runtime.check(adapter)
+        if runtime.watch is None:
+            runtime.follow(adapter, thorough=True)
+
+        def gated(pending: Pending, gates: Gates) -> Gated:
+            return runtime.read_gated(adapter, pending.rows, run, gates)
+
+        return nullcontext(Reader(partial(self._read, run), gated, runtime.name))
 
     def for_fitting(self, run: Pass, source: Source) -> Pass:
         run = super().for_fitting(run, source)
@@ -56,14 +61,16 @@ class OnnxBackbone(Backbone):
     def precision(self) -> str:
         return "int8" if self.runtime.is_int8 else "float32"
 
-    def scoring(self, state: FitState) -> Callable[[Reading], Outputs]:
-        """The head as a graph if the inputs are texts. Beside other backbones that would gain little."""
-        return state.score if self.shifts_matter() else partial(self.runtime.score, state)
+    def quickened(self, part: nn.Module, function: PartStep, version: object = None) -> Step:
+        """A graph if the inputs are texts. Beside other backbones that would gain little."""
+        if self.shifts_matter():
+            return partial(function, part)
+        return partial(self.runtime.compute, part, function, version)
 
     def _read(self, run: Pass, pending: Pending) -> Reading:
         """Runs one batch. While fitting or calibrating in int8, it also measures the rounding's harm."""
         runtime = self.runtime
-        reading = runtime.read(self.adapter, pending.rows, run.layout, run.statistics)
+        reading = runtime.read(self.adapter, pending.rows, run)
         # Only in the verbs that study rows, so that `predict` never pays for it.
         if run.keyed and runtime.is_int8 and not runtime.harm.is_known:
             some = list(range(len(reading)))[-MEASURED_ROWS:]

@@ -2,34 +2,42 @@
 
 import copy
 import hashlib
-import os
 import sys
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from natpn_head.adapter import Adapter, Encoded
 from natpn_head.backends.probes import LONG_TEXT, probes_for
-from natpn_head.backends.sessions import OPSETS, Session, Tensors, agree, exported, sources_of
-from natpn_head.basics.files import write_atomically
+from natpn_head.backends.sessions import (
+    OPSETS,
+    Session,
+    Tensors,
+    agree,
+    program_of,
+    sources_of,
+    without_outputs,
+)
+from natpn_head.backends.store import name_of, store, stored, stored_or_made
 from natpn_head.basics.notices import warn
 from natpn_head.data.rows import STATISTICS
-from natpn_head.encoding.batches import similar_rows
+from natpn_head.encoding.batches import key_of, similar_rows
 from natpn_head.encoding.cache import identity_of
 from natpn_head.encoding.unfreezing import in_eval_mode
 from natpn_head.export.tracing import ExportError
 from natpn_head.layouts import Layout
 
 CHECKED_ROWS = 3
-# How ONNX begins a model's `doc_string` of 64 bytes, so that a sealed file is still valid ONNX.
-SEAL_START = b"\x32\x40"
 
 
-def cache_folder() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.environ.get("NATPN_CACHE") or Path(home, "natpn-head")).expanduser()
+class Variant(NamedTuple):
+    """Which graphs are wanted: for what form of batch, and cut at which of `Reading.layers`."""
+
+    form: tuple[object, ...]
+    layout: Layout
+    statistics: bool
+    cuts: tuple[int, ...] = ()
 
 
 def form_of(adapter: Adapter, batch: Tensors) -> tuple[object, ...]:
@@ -43,9 +51,41 @@ def form_of(adapter: Adapter, batch: Tensors) -> tuple[object, ...]:
     return tuple(sorted(form))
 
 
+def graphs_of(adapter: Adapter, rows: list[Encoded], variant: Variant, int8: bool) -> list[bytes]:
+    """The variant's graph, or with cuts its stages, for batches like these rows."""
+    graph, probes = _checked_graph(adapter, rows, variant.layout)
+    if variant.statistics and not variant.cuts and not int8:
+        return [graph]
+    origin = hashlib.sha256(graph).hexdigest(), int8 and list(map(key_of, probes))
+
+    def rounded() -> bytes:
+        if not int8:
+            return graph
+        return stored_or_made(name_of(origin), 1, lambda: [_in_int8(adapter, graph, probes)])[0]
+
+    def rewritten() -> list[bytes]:
+        own = rounded() if variant.statistics else without_outputs(rounded(), STATISTICS.values())
+        if not variant.cuts:
+            return [own]
+        from natpn_head.backends.stages import stages_of
+
+        return stages_of(own, variant.cuts)
+
+    if variant.statistics and not variant.cuts:
+        graphs = [rounded()]
+    else:
+        name = name_of(origin, variant.statistics, variant.cuts)
+        graphs = stored_or_made(name, len(variant.cuts) + 1, rewritten)
+    if int8 and not any(b"QuantizeLinear" in own for own in graphs):
+        warn('No layer of this backbone gains from int8, so it runs as with backend="onnx".')
+    return graphs
+
+
 @torch.no_grad()
-def graph_of(adapter: Adapter, rows: list[Encoded], layout: Layout, int8: bool) -> bytes:
-    """The graph that gives all tensors of the `Reading`, for batches of the form of these rows."""
+def _checked_graph(
+    adapter: Adapter, rows: list[Encoded], layout: Layout
+) -> tuple[bytes, list[Tensors]]:
+    """The graph that gives all tensors of the `Reading`, and made-up batches that it takes."""
 
     def read(batch: Tensors) -> Tensors:
         return layout.read(adapter, batch, statistics=True).tensors()
@@ -75,35 +115,19 @@ def graph_of(adapter: Adapter, rows: list[Encoded], layout: Layout, int8: bool) 
     example = batched([joinable[0], *joinable[1 - CHECKED_ROWS :]])
     alone = [[row] for row in (rows[-1], *long)]
     settings = (form, layout.name, _versions(adapter))
-    path = cache_folder() / f"{identity_of(adapter, settings)[:32]}.onnx"
+    name = identity_of(adapter, settings)[:32]
     with in_eval_mode(adapter.backbone):
         checks = [(batch, read(batch)) for batch in (example, *map(batched, alone))]
-        graph = _cached(path)
+        graph = stored(name)
         if graph is None or not _is_right(graph, checks):
-            graphs = (exported(adapter, read, example, adapter.free_dimensions, n) for n in OPSETS)
+            programs = (
+                program_of(adapter, read, example, adapter.free_dimensions, n) for n in OPSETS
+            )
+            graphs = (bytes(program.model_proto.SerializeToString()) for program in programs)
             if (graph := next((x for x in graphs if _is_right(x, checks)), None)) is None:
                 raise ExportError("fails in ONNX Runtime, or gives other latents there")
-            with suppress(OSError):  # a read-only home costs only the time to export again
-                write_atomically(path, graph + _seal(graph, path), durable=False)
-    if not int8:
-        return graph
-    return _in_int8(adapter, graph, [batched([row]) for row in probes])
-
-
-def _seal(graph: bytes, path: Path) -> bytes:
-    """What ends a cached file: a checksum of the graph and of the file's name."""
-    hasher = hashlib.sha256(path.name.encode())
-    hasher.update(graph)
-    return SEAL_START + hasher.hexdigest().encode()
-
-
-def _cached(path: Path) -> bytes | None:
-    """The graph in a cached file; None if the file is missing or damaged."""
-    with suppress(OSError):
-        graph, _, _ = (contents := path.read_bytes()).rpartition(SEAL_START)
-        if contents[len(graph) :] == _seal(graph, path):
-            return graph
-    return None
+            store(name, graph)
+    return graph, [batched([row]) for row in probes]
 
 
 def _in_int8(adapter: Adapter, graph: bytes, probes: list[Tensors]) -> bytes:
@@ -116,9 +140,9 @@ def _in_int8(adapter: Adapter, graph: bytes, probes: list[Tensors]) -> bytes:
     # The shift signal would take the rounding of the first layers for a fault of the camera.
     exact = sources_of(model.graph, STATISTICS.values() if adapter.shifts_matter() else ())
     # Fixed scales clip, and only made-up pictures are like enough to real inputs to set them.
-    has_convolutions = adapter.takes_images() and quantize_convolutions(model, probes, exact)
-    if not quantize_linear(model, probes, exact) and not has_convolutions:
-        warn('No layer of this backbone gains from int8, so it runs as with backend="onnx".')
+    if adapter.takes_images():
+        quantize_convolutions(model, probes, exact)
+    quantize_linear(model, probes, exact)
     return bytes(model.SerializeToString())
 
 

@@ -20,10 +20,10 @@ from natpn_head.backends.sessions import Tensors
 BETWEEN_CONVOLUTIONS = ("Relu", "Add", "MaxPool")
 
 
-def quantize_convolutions(model: Any, probes: list[Tensors], exact: set[str]) -> bool:
-    """In place, but for the `exact` values. It says whether the network is of a kind that gains."""
+def quantize_convolutions(model: Any, probes: list[Tensors], exact: set[str]) -> None:
+    """Rewrites the model in place, but for the `exact` values, if it is of a kind that gains."""
     if not probes or not (nodes := _chosen_nodes(model.graph, exact)):
-        return False
+        return
     _round_weights(model, nodes, probes)
     _shield(model.graph, nodes, exact)
     remove_unused_nodes(model)
@@ -46,7 +46,6 @@ def quantize_convolutions(model: Any, probes: list[Tensors], exact: set[str]) ->
             activation_type=quantization.QuantType.QUInt8,
         )
         model.CopyFrom(onnx.load(after))
-    return True
 
 
 def _chosen_nodes(graph: Any, exact: set[str]) -> list[str]:

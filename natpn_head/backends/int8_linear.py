@@ -24,16 +24,12 @@ CONTRIB = "com.microsoft"
 PLAIN_GEMM = {"alpha": 1, "beta": 1, "transA": 0}
 
 
-def quantize_linear(model: Any, probes: list[Tensors], exact: set[str]) -> bool:
-    """Rewrites the model in place, and says whether it had a layer to rewrite.
-
-    Layers that compute one of the `exact` values stay in float32.
-    """
+def quantize_linear(model: Any, probes: list[Tensors], exact: set[str]) -> None:
+    """Rewrites the model in place. Layers that compute one of the `exact` values stay in float32."""
     _as_plain_products(model.graph, exact)
     if layers := _linear_layers(model.graph, exact):
         _rewrite(model, layers, _channel_sizes(model, layers, probes))
         remove_unused_nodes(model)
-    return bool(layers)
 
 
 def _as_plain_products(graph: Any, exact: set[str]) -> None:

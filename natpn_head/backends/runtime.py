@@ -1,30 +1,26 @@
 """The graphs that one model has opened, and the weights that they were made from."""
 
-import copy
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor, nn
 
 from natpn_head.adapter import Adapter, Encoded
-from natpn_head.backends.graphs import form_of, graph_of
+from natpn_head.backends.graphs import Variant, form_of, graphs_of
 from natpn_head.backends.harm import Harm
-from natpn_head.backends.sessions import (
-    Session,
-    Tensors,
-    agree,
-    exported,
-    without_outputs,
-)
+from natpn_head.backends.heads import head_session
+from natpn_head.backends.sessions import POOLED, Session, Tensors
+from natpn_head.basics.choices import BACKENDS
 from natpn_head.basics.notices import require
-from natpn_head.data.rows import STATISTICS, Outputs, Reading
+from natpn_head.data.rows import STATISTICS, Reading
+from natpn_head.encoding.batches import Pass
+from natpn_head.encoding.encoder import PartStep
 from natpn_head.encoding.fingerprint import OTHER_WEIGHTS, Watch
+from natpn_head.encoding.gates import Gated, Gates
 from natpn_head.export.onnx import MAX_BYTES
 from natpn_head.export.tracing import ExportError, exporting
-from natpn_head.fitting.gathering.memory import Memory
-from natpn_head.layouts import Layout
-from natpn_head.state import FitState
 
-BACKENDS = ("torch", "onnx", "onnx-int8")
 # Each holds the weights once more.
 MOST_GRAPHS = 8
 
@@ -47,9 +43,9 @@ class Runtime:
         self.name, self.is_int8 = name, name == "onnx-int8"
         self.watch: Watch | None = None
         self.harm = Harm()
-        self._sessions: dict[object, Session] = {}
+        self._sessions: dict[Variant, list[Session]] = {}
         self._failures: dict[object, str] = {}
-        self._head: tuple[object, Session | None] = (None, None)
+        self._heads = WeakKeyDictionary[nn.Module, tuple[object, Session | None]]()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A session cannot be copied, so a copy opens its own."""
@@ -80,36 +76,57 @@ class Runtime:
                 self._sessions, self._failures, self.harm = {}, {}, Harm()
                 self.watch = Watch(adapter.weights())
 
-    def read(
-        self, adapter: Adapter, rows: list[Encoded], layout: Layout, statistics: bool
-    ) -> Reading:
+    def read(self, adapter: Adapter, rows: list[Encoded], run: Pass) -> Reading:
         """Runs the backbone's graph for this form of batch, which is exported on first use."""
+        batch, (session,) = self._prepared(adapter, rows, run, ())
+        found = self._run(session, batch)
+        _mark_unreadable(found["latent"], batch)
+        return Reading.of(found)
+
+    def read_gated(self, adapter: Adapter, rows: list[Encoded], run: Pass, gates: Gates) -> Gated:
+        """Runs the backbone's stages, each on the rows that the gates before it let through."""
+        batch, (*stages, last) = self._prepared(adapter, rows, run, tuple(gates))
+        statistics, carried = {}, {}
+        for stage, gate in zip(stages, gates.values(), strict=True):
+            found = self._run(stage, batch | carried)
+            statistics |= {name: found.pop(name) for name in STATISTICS.values() if name in found}
+            _mark_unreadable(pooled := found.pop(POOLED), batch)
+            carried |= found
+            if not (count := sum((goes_on := gate(pooled)).tolist())):
+                return Gated(statistics, None)
+            if count < len(pooled):
+                batch, carried = (
+                    {n: x[goes_on] for n, x in own.items()} for own in (batch, carried)
+                )
+        found = self._run(last, batch | carried)
+        _mark_unreadable(found["latent"], batch)
+        return Gated(statistics, Reading.of(found))
+
+    def compute(
+        self, part: nn.Module, function: PartStep, version: object, given: Tensors
+    ) -> Tensors:
+        """Computes a function of a head as one graph, which is faster."""
+        key = (version, *given)
+        if (known := self._heads.get(part)) is None or known[0] != key:
+            with exporting:
+                if (known := self._heads.get(part)) is None or known[0] != key:
+                    known = self._heads[part] = (key, head_session(part, function, given))
+        return function(part, given) if known[1] is None else self._run(known[1], given)
+
+    def _prepared(
+        self, adapter: Adapter, rows: list[Encoded], run: Pass, cuts: tuple[int, ...]
+    ) -> tuple[Tensors, list[Session]]:
+        """The rows as a batch, and the sessions for its form."""
         batch = {
             name: tensor.float() if tensor.is_floating_point() else tensor
             for name, tensor in adapter.collate(rows).items()
         }
-        key = (form_of(adapter, batch), layout, statistics)
-        if (session := self._sessions.get(key)) is None:
+        variant = Variant(form_of(adapter, batch), run.layout, run.statistics, cuts)
+        if (sessions := self._sessions.get(variant)) is None:
             with exporting:
-                session = self._sessions.get(key) or self._open(adapter, rows, *key)
-                self._sessions[key] = session
-        found = self._run(session, batch)
-        # Integers cannot hold NaN, so such a row would come out looking like any other.
-        for tensor in filter(torch.is_floating_point, batch.values()):
-            found["latent"][~tensor.reshape(len(tensor), -1).sum(1).isfinite()] = torch.nan
-        return Reading.of(found)
-
-    def score(self, state: FitState, reading: Reading) -> Outputs:
-        """Computes `state.score` as one graph, which is faster. The state must not be stale."""
-        unread = ["owners", "locations", *(STATISTICS.values() if state.shift is None else ())]
-        inputs = {name: x for name, x in reading.tensors().items() if name not in unread}
-        key = (state.network, state.shift, state.watches[0].last_spot_check, *inputs)
-        if (head := self._head)[0] != key:
-            with exporting:
-                if self._head[0] != key:
-                    self._head = (key, _head_session(state, Reading.of(inputs)))
-                head = self._head
-        return state.score(reading) if head[1] is None else Outputs.of(self._run(head[1], inputs))
+                sessions = self._sessions.get(variant) or self._open(adapter, rows, variant)
+                self._sessions[variant] = sessions
+        return batch, sessions
 
     def _run(self, session: Session, inputs: Tensors) -> Tensors:
         """Runs a session, and tells inputs that it refuses from failures of its own."""
@@ -124,41 +141,23 @@ class Runtime:
                 'ran out, lower batch_size; otherwise use backend="torch".'
             ) from error
 
-    def _open(
-        self,
-        adapter: Adapter,
-        rows: list[Encoded],
-        form: object,
-        layout: Layout,
-        statistics: bool,
-    ) -> Session:
-        """Exports a graph, or takes it from the cache, and opens a session on it."""
+    def _open(self, adapter: Adapter, rows: list[Encoded], variant: Variant) -> list[Session]:
+        """Exports the variant's graphs, or takes them from the cache, and opens sessions on them."""
         if self.watch and self.watch.has_changed(adapter.backbone, adapter.weights, thorough=True):
             self.follow(adapter, thorough=False)
             raise RuntimeError(OTHER_WEIGHTS)
-        if form in self._failures:
-            raise self.refusal(self._failures[form])
+        if variant.form in self._failures:
+            raise self.refusal(self._failures[variant.form])
         if len(self._sessions) >= MOST_GRAPHS:
             raise self.refusal("its inputs come in many sizes, and each needs a graph of its own")
         try:
-            graph = graph_of(adapter, rows, layout, self.is_int8)
+            return list(map(Session, graphs_of(adapter, rows, variant, self.is_int8)))
         except ExportError as error:
-            self._failures[form] = f"it {error}"
-            raise self.refusal(self._failures[form]) from error
-        return Session(graph if statistics else without_outputs(graph, STATISTICS.values()))
+            self._failures[variant.form] = f"it {error}"
+            raise self.refusal(self._failures[variant.form]) from error
 
 
-def _head_session(state: FitState, reading: Reading) -> Session | None:
-    """The head as a graph; None if only PyTorch can run it, as with a term from another package."""
-    # A copy, since the exporter swaps the weights for placeholders while other threads may read.
-    state = copy.deepcopy(state.replace(memory=Memory(None), watches=()))
-
-    def score(inputs: Tensors) -> Tensors:
-        return state.score(Reading.of(inputs)).tensors()
-
-    example = reading.take([0, -1, 0]).tensors()
-    try:
-        session = Session(exported(state, score, example))
-        return session if agree(session(example), score(example)) else None
-    except Exception:  # neither the exporter's errors nor the runtime's have a common base
-        return None
+def _mark_unreadable(features: Tensor, batch: Tensors) -> None:
+    """Gives NaN features to the rows that have any, which in integers would look like all others."""
+    for tensor in filter(torch.is_floating_point, batch.values()):
+        features[~tensor.reshape(len(tensor), -1).sum(1).isfinite()] = torch.nan

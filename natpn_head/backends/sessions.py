@@ -11,6 +11,8 @@ from natpn_head.basics.notices import require
 from natpn_head.export.tracing import FreeDimensions, traced
 
 Tensors = dict[str, Tensor]
+# The output of a stage that its exit reads.
+POOLED = "pooled"
 # The first is faster, with one operator for attention, but its rotary embeddings take no batches.
 OPSETS = (23, 20)
 # Relative to the largest value of an output.
@@ -30,18 +32,18 @@ class _Named(nn.Module):
 
 
 @torch.no_grad()
-def exported(
+def program_of(
     holder: nn.Module,
     function: Callable[[Tensors], Tensors],
     example: Mapping[str, Tensor],
     free_dimensions: FreeDimensions = lambda name, tensor: [],
     opset: int = OPSETS[-1],
-) -> bytes:
-    """The graph of a function whose weights are in `holder`, for any number of rows."""
+    optimize: bool = True,
+) -> Any:
+    """The ONNX program of a function whose weights are in `holder`, for any number of rows."""
     outputs = [f"out:{name}" for name in function(dict(example))]
     module = _Named(holder, function, list(example))
-    program = traced(module, example, outputs, free_dimensions, opset, prefix="in:")
-    return bytes(program.model_proto.SerializeToString())
+    return traced(module, example, outputs, free_dimensions, opset, "in:", optimize)
 
 
 def without_outputs(graph: bytes, names: Iterable[str]) -> bytes:
@@ -63,9 +65,12 @@ def sources_of(graph: Any, outputs: Iterable[str]) -> set[str]:
 
 
 class Session:
-    """Runs a graph on the CPU, with PyTorch's number of threads, but at most one per usable core."""
+    """Runs a graph on the CPU, with PyTorch's number of threads, but at most one per usable core.
 
-    def __init__(self, graph: bytes) -> None:
+    `weights` are those that the graph only declares.
+    """
+
+    def __init__(self, graph: bytes, weights: Tensors | None = None) -> None:
         runtime = require("onnxruntime", "onnx")
         options = runtime.SessionOptions()
         # PyTorch counts the machine's cores; joblib also knows a container's CPU limit.
@@ -73,6 +78,10 @@ class Session:
         options.log_severity_level = 4
         # Threads that spin between runs would take the cores from the next session and from PyTorch.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        if weights:
+            values = [runtime.OrtValue.ortvalue_from_numpy(x.numpy()) for x in weights.values()]
+            options.add_external_initializers(list(weights), values)
+            self._weights = values  # which the session does not keep alive
         self._session: Any = runtime.InferenceSession(
             graph,
             options,

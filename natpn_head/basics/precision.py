@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -78,7 +78,13 @@ _UNROUNDED = _Unrounded()
 @contextmanager
 def full_products(device: torch.device = CPU) -> Iterator[None]:
     """No autocast and no TF32: squared distances cancel, and 10 bits would leave only noise."""
-    with _UNROUNDED, torch.autocast(device.type, enabled=False):
+    if (
+        torch.compiler.is_compiling()
+    ):  # an exporter cannot trace a lock, and its graph is in float32
+        yield
+        return
+    is_cast = torch.is_autocast_enabled(device.type)
+    with _UNROUNDED, torch.autocast(device.type, enabled=False) if is_cast else nullcontext():
         yield
 
 

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special, stats
+import scipy
 
 RISK = 0.1  # the bound holds with 90% confidence
 # Two fixed sequences of tests share that risk: (share of rows to start at, share of the risk).
@@ -90,7 +90,7 @@ def _most_accepted(ranked: _Ranked, max_error: float) -> int:
             effect = max(overall, ranked.design_effect(kept)) if errors[kept] else overall
             right, wrong = (kept - errors[kept]) / effect, errors[kept] / effect
             # The binomial distribution function, which this extends to fractional counts.
-            if not right or special.betainc(right, wrong + 1, 1 - max_error) > RISK * share:
+            if not right or scipy.special.betainc(right, wrong + 1, 1 - max_error) > RISK * share:
                 break
             best = max(best, kept)
     return best
@@ -99,7 +99,9 @@ def _most_accepted(ranked: _Ranked, max_error: float) -> int:
 def _test_sizes(rows: int, max_error: float, risk: float, start: float, effect: float) -> list[int]:
     """The numbers of rows at which one more error becomes tolerable."""
     tolerated = np.arange(math.ceil(rows * max_error) + 1)
-    sizes = np.ceil(effect * (stats.nbinom.isf(risk, tolerated + 1, max_error) + tolerated + 1))
+    sizes = np.ceil(
+        effect * (scipy.stats.nbinom.isf(risk, tolerated + 1, max_error) + tolerated + 1)
+    )
     inside = sizes[(sizes >= start * rows) & (sizes < rows)].astype(int)
     return [*inside[:: max(1, len(inside) // 200)].tolist(), rows]
 

@@ -3,8 +3,8 @@
 import math
 from typing import Self
 
+import scipy
 import torch
-from scipy import stats
 from torch import Tensor
 
 from natpn_head.basics.limits import share
@@ -238,7 +238,7 @@ def _with_class_offsets(scores: Outputs, class_offsets: Tensor | None) -> Tensor
 
 def _per_draw(values: Tensor, rows: Scores) -> float:
     """How many rows are worth one independent draw: the design effect of their values' ranks."""
-    ranks = stats.rankdata(values.reshape(len(rows), -1).amax(1).numpy())
+    ranks = scipy.stats.rankdata(values.reshape(len(rows), -1).amax(1).numpy())
     return design_effect(ranks, rows.clusters().numpy())
 
 

@@ -8,8 +8,8 @@ also gets their summed contributions, under random signs: a wild cluster bootstr
 import math
 from dataclasses import dataclass, replace
 
+import scipy
 import torch
-from scipy import stats
 from torch import Tensor
 
 MIN_PERMUTATIONS, MAX_PERMUTATIONS = 1999, 199_999
@@ -132,7 +132,7 @@ def _with_fewer_copies(sample: Signals, largest_share: float) -> Signals:
 
 def _whitened_ranks(values: Tensor) -> Tensor:
     """Each column's ranks, centred and decorrelated. A single column keeps its direction."""
-    ranks = torch.from_numpy(stats.rankdata(values.numpy(), axis=0))
+    ranks = torch.from_numpy(scipy.stats.rankdata(values.numpy(), axis=0))
     centred = ranks - ranks.mean(0)
     standard = centred / centred.square().mean(0).sqrt().clamp(min=1e-9)
     variances, axes = torch.linalg.eigh(standard.T @ standard / len(standard))

@@ -15,12 +15,13 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from natpn_head.adapter import Adapter, Encoded
-from natpn_head.data.rows import Batch, Inputs, Reading
+from natpn_head.data.rows import Batch, Inputs, Reading, Scored
 from natpn_head.data.source import Source
 from natpn_head.encoding.processes import ALONE, Team
 from natpn_head.layouts import WHOLE, Layout
 
 T = TypeVar("T")
+Counted = TypeVar("Counted", Batch, Scored)
 MOST_THREADS = 8
 
 
@@ -44,7 +45,7 @@ class Pass:
         if not isinstance(self.batch_size, Integral) or self.batch_size < 1:
             raise ValueError(f"batch_size={self.batch_size!r} is not valid; use 1 or more.")
 
-    def watched(self, batches: Iterator[Batch], source: Source) -> Iterator[Batch]:
+    def watched(self, batches: Iterator[Counted], source: Source) -> Iterator[Counted]:
         """Shows a progress bar on standard error while the batches go by, unless there is just one."""
         is_trivial = not self.keyed and source.size is not None and source.size <= self.batch_size
         if not self.progress or self.team.rank or is_trivial:
@@ -71,11 +72,13 @@ class Pending(NamedTuple):
         indices, labels, rows = ([x[i] for i in places] for x in columns)
         return Pending(indices, labels, rows, None if self.keys is None else self.keys[places])
 
+    def inputs(self) -> Inputs:
+        truncated = torch.tensor([row.truncated for row in self.rows])
+        return Inputs(indices=torch.tensor(self.indices), keys=self.keys, truncated=truncated)
+
     def with_reading(self, reading: Reading, layout: Layout) -> Batch:
         """The batch's items, once the backbone has read it."""
-        truncated = torch.tensor([row.truncated for row in self.rows])
-        inputs = Inputs(indices=torch.tensor(self.indices), keys=self.keys, truncated=truncated)
-        return layout.split(reading, self.rows, inputs)._replace(labels=self.labels)
+        return layout.split(reading, self.rows, self.inputs())._replace(labels=self.labels)
 
 
 def digest(*chunks: Any) -> int:

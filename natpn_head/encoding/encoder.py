@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
@@ -13,17 +15,20 @@ from natpn_head.adapter import Adapter
 from natpn_head.data.answers import Judge
 from natpn_head.data.frames import FeatureNames, holds_raw_inputs, named_columns
 from natpn_head.data.placements import Placement
-from natpn_head.data.rows import Batch, Outputs, Reading
+from natpn_head.data.rows import Batch
 from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Pass
 from natpn_head.encoding.features import feature_batches
 from natpn_head.encoding.fingerprint import Watch
+from natpn_head.encoding.gates import EARLY_EXIT, Depth, StopsEarly
 from natpn_head.encoding.processes import ALONE, Team, assemble
-from natpn_head.encoding.reading import precision_name, read_with_torch
+from natpn_head.encoding.reading import Reader, precision_name, read_batches, torch_reader
 from natpn_head.encoding.unfreezing import Unfreezer
 from natpn_head.labels import Labels
 from natpn_head.layouts import WHOLE, Layout, layout_of_backbone, layout_of_features
 
+Step = Callable[[dict[str, Tensor]], dict[str, Tensor]]
+PartStep = Callable[[Any, dict[str, Tensor]], dict[str, Tensor]]
 NAMES_NEED = "names= needs a text encoder, or for pictures a two-tower model such as CLIP."
 
 
@@ -82,10 +87,16 @@ class Encoder(ABC):
     def find_layout(self, first: Any, known: Labels, rows: list[Any]) -> Layout:
         """The layout that suits the `first` input, and the inputs' labels in `rows`."""
 
-    def scoring(self, state: Any) -> Callable[[Reading], Outputs]:
-        """The fastest way to compute the `score` of a state that is not stale."""
-        score: Callable[[Reading], Outputs] = state.score
-        return score
+    def quickened(self, part: nn.Module, function: PartStep, version: object = None) -> Step:
+        """The fastest way to compute a function of a part of the head, and of named tensors.
+
+        `version` must change when the part's weights do.
+        """
+        return partial(function, part)
+
+    def depths(self) -> list[Depth] | None:
+        """Where the earlier layers lie, if inputs may leave there; known once some were read."""
+        return None
 
     def read_names(self, texts: list[str], run: Pass) -> tuple[Tensor, float | None]:
         """The latents of classes' names on the CPU, and for a two-tower model its logits' factor."""
@@ -180,7 +191,19 @@ class Backbone(Encoder):
 
     def batches(self, source: Source, run: Pass) -> Iterator[Batch]:
         source.warn_of_unused_columns()
-        return run.watched(read_with_torch(self.adapter, source, run, self.autocast), source)
+        with self.reader(run) as reader:
+            yield from run.watched(read_batches(self.adapter, source, run, reader), source)
+
+    def reader(self, run: Pass) -> AbstractContextManager[Reader]:
+        return torch_reader(self.adapter, run, self.autocast)
+
+    def depths(self) -> list[Depth] | None:
+        adapter = self.adapter
+        return (
+            adapter.depths()
+            if adapter.plan.get(EARLY_EXIT) and isinstance(adapter, StopsEarly)
+            else None
+        )
 
     def read_names(self, texts: list[str], run: Pass) -> tuple[Tensor, float | None]:
         adapter = self.adapter

@@ -2,11 +2,13 @@
 
 import platform
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from natpn_head.adapter import Adapter
 from natpn_head.basics.notices import warn
@@ -14,6 +16,7 @@ from natpn_head.data.rows import Batch, Reading
 from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Pass, Pending, encoded_batches
 from natpn_head.encoding.cache import FeatureCache, identity_of
+from natpn_head.encoding.gates import Gated, Gates
 from natpn_head.encoding.unfreezing import in_eval_mode
 
 
@@ -50,37 +53,60 @@ def read_pending(adapter: Adapter, pending: Pending, run: Pass, autocast: bool) 
     with precision(adapter, autocast):
         batch = adapter.place(adapter.collate(pending.rows))
         reading = run.layout.read(adapter, batch, run.statistics)
-    return reading.map(lambda x: x.float() if x.dtype in (torch.float16, torch.bfloat16) else x)
+    return reading.map(_in_32_bits)
 
 
-def read_with_torch(adapter: Adapter, source: Source, run: Pass, autocast: bool) -> Iterator[Batch]:
-    """Yields the source's batches from the backbone in PyTorch, in eval mode and without gradients."""
+@dataclass(frozen=True)
+class Reader:
+    """Runs a backbone on batches. `method` names how, so that the cache keeps the methods apart."""
 
-    def read(pending: Pending) -> Reading:
+    whole: Callable[[Pending], Reading]
+    gated: Callable[[Pending, Gates], Gated]
+    method: str
+
+
+@contextmanager
+def torch_reader(adapter: Any, run: Pass, autocast: bool) -> Iterator[Reader]:
+    """Reads with the backbone in PyTorch, in eval mode and without gradients."""
+
+    def whole(pending: Pending) -> Reading:
         with torch.no_grad():
             return read_pending(adapter, pending, run, autocast)
 
+    def gated(pending: Pending, gates: Gates) -> Gated:
+        with torch.no_grad(), precision(adapter, autocast):
+            batch = adapter.place(adapter.collate(pending.rows))
+            statistics, rest = adapter.read_gated(batch, run.statistics, gates)
+        return Gated(statistics, rest and rest.map(_in_32_bits))
+
     with in_eval_mode(adapter.backbone):
-        yield from read_batches(adapter, source, run, read, precision_name(adapter, autocast))
+        yield Reader(whole, gated, precision_name(adapter, autocast))
 
 
-def read_batches(
-    adapter: Adapter, source: Source, run: Pass, read: Callable[[Pending], Reading], method: str
-) -> Iterator[Batch]:
-    """Yields the source's batches from `read`, or from the feature cache, and warns of cut inputs.
+def _in_32_bits(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
-    `method` names how `read` computes, so that the cache keeps the methods apart.
-    """
-    truncated, cache = 0, None
-    for pending in encoded_batches(adapter, source, run):
-        truncated += sum(row.truncated for row in pending.rows)
+
+def read_batches(adapter: Adapter, source: Source, run: Pass, reader: Reader) -> Iterator[Batch]:
+    """Yields the source's batches from the reader, or from the feature cache."""
+    cache = None
+    for pending in pending_batches(adapter, source, run):
         if run.cache_dir is None or pending.keys is None:
-            yield pending.with_reading(read(pending), run.layout)
+            yield pending.with_reading(reader.whole(pending), run.layout)
             continue
         if cache is None:  # only now has the adapter made its plan
-            settings = (run.layout.name, run.statistics, method)
+            settings = (run.layout.name, run.statistics, reader.method)
             cache = FeatureCache(run.cache_dir, identity_of(adapter, settings))
-        yield pending.with_reading(cache.fetch(pending.keys, partial(read, pending)), run.layout)
+        reading = cache.fetch(pending.keys, partial(reader.whole, pending))
+        yield pending.with_reading(reading, run.layout)
+
+
+def pending_batches(adapter: Adapter, source: Source, run: Pass) -> Iterator[Pending]:
+    """Yields the batches for the backbone, and then warns of inputs that were cut."""
+    truncated = 0
+    for pending in encoded_batches(adapter, source, run):
+        truncated += sum(row.truncated for row in pending.rows)
+        yield pending
     if truncated:
         warn(
             f"{truncated} input{'s were' if truncated > 1 else ' was'} longer than the model takes "

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 import torch
-from scipy import stats
 
 from natpn_head.fitting.context import Context
 from natpn_head.fitting.fit import fit_head
@@ -101,9 +101,9 @@ def _detection(sample: Sample, labels: Labels, context: Context) -> Mean | None:
             parts = is_hidden.nonzero()[:, 0].split(2048)
             low = torch.cat([fitted.network(sample.table.take(x))[1] for x in parts]).numpy()
         high = fitted.held_out.log_evidence.numpy()
-        ranks = np.split(stats.rankdata(np.concatenate([high, low])), [len(high)])
-        beats = (ranks[0] - stats.rankdata(high)) / len(low)
-        is_beaten = 1 - (ranks[1] - stats.rankdata(low)) / len(high)
+        ranks = np.split(scipy.stats.rankdata(np.concatenate([high, low])), [len(high)])
+        beats = (ranks[0] - scipy.stats.rankdata(high)) / len(low)
+        is_beaten = 1 - (ranks[1] - scipy.stats.rankdata(low)) / len(high)
         familiar = Mean.of(beats, clusters[~is_hidden.numpy()][fitted.rows.numpy()])
         rounds.append(
             familiar.plus(Mean(0.0, Mean.of(is_beaten, clusters[is_hidden.numpy()]).parts))

@@ -43,7 +43,10 @@ def compare(
     sample = state.memory.sample("evaluate")
     rows, targets = _some(familiar).with_labels()
     if unfamiliar is not None:
-        return _on(state.network.on_cpu(), sample, rows, _some(unfamiliar), context)
+        # Patches are too many to keep, and an exit's evidence is not the network's.
+        is_scored = state.network.reads_patches() or state.cascade is not None
+        network = None if is_scored else state.network.on_cpu()
+        return _on(network, sample, rows, _some(unfamiliar), context)
     present = targets.unique() if sample.classes else targets[:0]
     if sample.classes < 3 or len(present) < 2:
         return None
@@ -70,15 +73,15 @@ def _some(scores: Scores) -> Scores:
 
 @torch.no_grad()
 def _on(
-    network: PosteriorNetwork,
+    network: PosteriorNetwork | None,
     sample: Sample,
     familiar: Scores,
     unfamiliar: Scores,
     context: Context,
 ) -> Comparison:
-    """The AUROC of a network's evidence and of each baseline, between two sets of items."""
+    """The AUROC of a network's evidence, or else of the items' own, and of each baseline."""
     both, known = Reading.join([familiar.reading(), unfamiliar.reading()]), len(familiar)
-    if network.reads_patches():  # which are too many to keep
+    if network is None:
         ours = torch.cat([familiar.log_evidence, unfamiliar.log_evidence])
     else:
         parts = torch.arange(len(both)).split(2048)

@@ -1,8 +1,8 @@
 """Metrics on arrays."""
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy import stats
 
 ECE_BINS = 15
 
@@ -10,7 +10,7 @@ ECE_BINS = 15
 def auroc(familiar: ArrayLike, unfamiliar: ArrayLike) -> float:
     """The chance that a familiar input scores above an unfamiliar one; ties count half."""
     high, low = np.asarray(familiar), np.asarray(unfamiliar)
-    ranks = stats.rankdata(np.concatenate([high, low]))[: len(high)]
+    ranks = scipy.stats.rankdata(np.concatenate([high, low]))[: len(high)]
     return float((ranks.mean() - (len(high) + 1) / 2) / len(low))
 
 

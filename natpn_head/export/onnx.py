@@ -43,7 +43,7 @@ class Graph(nn.Module):
         if self.adapter is not None:
             batch = dict(zip(self.names, inputs, strict=True))
             reading = head.layout.read_padded(self.adapter, batch, head.shift is not None)
-        scores = head.score(reading)
+        scores = head.answer(reading)
         outputs: dict[str, Any] = {"value": scores.value} if "value" in family.recorded else {}
         scores = replace(scores, estimate=sharpened(scores.estimate, head.calibration.sharpening))
         if (probs := family.probs(scores.estimate, scores.log_evidence)) is not None:

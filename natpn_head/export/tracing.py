@@ -31,6 +31,7 @@ def traced(
     free_dimensions: FreeDimensions,
     opset: int | None = None,
     prefix: str = "",
+    optimize: bool = True,
 ) -> Any:
     """The module's ONNX program, for any number of rows. `prefix` starts its inputs' names."""
     require("onnxscript", "onnx")
@@ -47,6 +48,7 @@ def traced(
                 output_names=outputs,
                 dynamic_shapes=(shapes,),
                 opset_version=opset,
+                optimize=optimize,
                 verbose=False,
             )
     except Exception as error:  # the exporter's errors have no common base

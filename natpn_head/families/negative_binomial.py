@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
+import scipy
 import torch
-from scipy import special
 from torch import Tensor, distributions
 from torch.distributions import constraints
 from torch.nn import functional
@@ -70,9 +70,13 @@ class BetaNegativeBinomial(CountPredictive, distributions.Distribution):
         log_odds, weights = _beta_nodes(*narrow)
         if above:
             return np.asarray(
-                (weights * special.betainc(*wide[::-1], special.expit(-log_odds))).sum(-1)
+                (weights * scipy.special.betainc(*wide[::-1], scipy.special.expit(-log_odds))).sum(
+                    -1
+                )
             )
-        return np.asarray((weights * special.betainc(*wide, special.expit(log_odds))).sum(-1))
+        return np.asarray(
+            (weights * scipy.special.betainc(*wide, scipy.special.expit(log_odds))).sum(-1)
+        )
 
     @cached_property
     def _arrays(self) -> list[np.ndarray]:
@@ -88,7 +92,7 @@ def _beta_nodes(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     near = np.log1p(share * np.expm1(steps.clip(-30, 30)))
     far = np.logaddexp(np.log(b / (a + b)), np.log(share) + steps)
     log_density = a * steps - (a + b) * np.where(np.abs(steps) < 1, near, far)
-    return mode + steps, special.softmax(log_density + 0.5 * np.log1p(NODES**2), axis=-1)
+    return mode + steps, scipy.special.softmax(log_density + 0.5 * np.log1p(NODES**2), axis=-1)
 
 
 class NegativeBinomialBeta(Beta):

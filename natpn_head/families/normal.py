@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+import scipy
 import torch
-from scipy import special
 from torch import Tensor, distributions
 from torch.distributions import constraints
 from torch.nn import functional
@@ -36,19 +36,21 @@ class StudentT(distributions.StudentT):
         return log_density
 
     def cdf(self, value: Tensor) -> Tensor:
-        return self._scipy(special.stdtr, (value - self.loc) / self.scale).to(self.loc.dtype)
+        return self._scipy(scipy.special.stdtr, (value - self.loc) / self.scale).to(self.loc.dtype)
 
     def icdf(self, value: Tensor) -> Tensor:
-        standard = self._scipy(special.stdtrit, torch.as_tensor(value))
+        standard = self._scipy(scipy.special.stdtrit, torch.as_tensor(value))
         return (self.loc + self.scale * standard).to(self.loc.dtype)
 
     def tail(self, value: Tensor) -> Tensor:
         """The probability beyond `value`, on its side of the centre."""
-        return self._scipy(special.stdtr, -((value - self.loc) / self.scale).abs())
+        return self._scipy(scipy.special.stdtr, -((value - self.loc) / self.scale).abs())
 
     def central(self, tail: Tensor) -> tuple[Tensor, Tensor]:
         """The values whose `tail` is at least the given one."""
-        reach = torch.where(tail > 0, -self._scipy(special.stdtrit, tail), math.inf) * self.scale
+        reach = (
+            torch.where(tail > 0, -self._scipy(scipy.special.stdtrit, tail), math.inf) * self.scale
+        )
         return (self.loc - reach).to(self.loc.dtype), (self.loc + reach).to(self.loc.dtype)
 
     def _scipy(self, function: Any, argument: Tensor) -> Tensor:

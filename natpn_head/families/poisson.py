@@ -1,8 +1,8 @@
 """Counts: a Poisson with a Gamma posterior."""
 
 import numpy as np
+import scipy
 import torch
-from scipy import special
 from torch import Tensor, distributions
 
 from natpn_head.families.counts import (
@@ -31,7 +31,7 @@ class GammaPoisson(CountPredictive, distributions.NegativeBinomial):
         return ways - self.alpha * torch.log1p(1 / self.beta) - value * self.beta.log1p()
 
     def mass(self, counts: np.ndarray, above: bool) -> np.ndarray:
-        function = special.betainc if above else special.betaincc
+        function = scipy.special.betainc if above else scipy.special.betaincc
         return np.asarray(function(counts + 1, as_array(self.alpha), 1 / (1 + as_array(self.beta))))
 
 

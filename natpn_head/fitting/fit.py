@@ -16,13 +16,17 @@ from natpn_head.fitting.gathering.patch_pool import with_patches_of_every_row
 from natpn_head.fitting.gathering.sample import Sample
 from natpn_head.fitting.gathering.wild_rows import without_wild_rows
 from natpn_head.fitting.recipes import recipe_for
+from natpn_head.fitting.splitting.folds import Folds
 from natpn_head.labels import Labels
 from natpn_head.network import PosteriorNetwork, ShiftSignal
 
 
 @dataclass(frozen=True)
 class Fit:
-    """What a fit gives. `held_out` are out-of-fold scores of the sample's rows at the indices `rows`."""
+    """What a fit gives. `held_out` are out-of-fold scores of the sample's rows at the indices `rows`.
+
+    `folds` split the `tame` sample, which is without any wild rows.
+    """
 
     labels: Labels
     sample: Sample
@@ -32,6 +36,8 @@ class Fit:
     held_out: Scores
     rows: Tensor
     standard_error: Tensor | None
+    tame: Sample
+    folds: Folds
 
 
 @training_modes()
@@ -79,4 +85,4 @@ def fit_head(
     given = replace(given, patches=candidate.patches)
     indices = tame[folds.scored][unseen]
     held_out, error = scores.take(unseen), candidate.standard_error
-    return Fit(labels, given, network, shift, sketching, held_out, indices, error)
+    return Fit(labels, given, network, shift, sketching, held_out, indices, error, sample, folds)

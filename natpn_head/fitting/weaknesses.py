@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from scipy import stats
+import scipy
 from torch import Tensor
 
 from natpn_head.basics.limits import MIN_SPREAD
@@ -75,7 +75,7 @@ def _warn_of_names(head: Fit) -> None:
     if len(named) > 1 and (count := int(is_judged.sum())) >= FEW_ROWS:
         guesses = named[(placer.rows @ placer.words[named].T).argmax(1)]
         right, chance = int((guesses == sample.strata)[is_judged].sum()), 1 / len(named)
-        if stats.binom.cdf(right, count, chance + POOR_NAMES * (1 - chance)) < 0.05:
+        if scipy.stats.binom.cdf(right, count, chance + POOR_NAMES * (1 - chance)) < 0.05:
             warn(
                 f"The names alone class only {right / count:.0%} of these rows rightly. This "
                 "backbone may not match names with inputs: use a sentence encoder, or for pictures "

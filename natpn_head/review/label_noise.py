@@ -8,8 +8,8 @@ weights are fitted by likelihood.
 from collections.abc import Callable
 
 import numpy as np
+import scipy
 import torch
-from scipy import optimize
 from torch import Tensor
 
 from natpn_head.fitting.context import training_modes
@@ -79,7 +79,7 @@ def _fitted(
         return total.item(), torch.autograd.grad(total, settings)[0].numpy()
 
     bounds = [*WEIGHT_BOUNDS, (MIN_NOISE, MAX_NOISE)]
-    best = optimize.minimize(
+    best = scipy.optimize.minimize(
         loss, start.numpy(), jac=True, bounds=bounds, options={"maxiter": steps}
     )
     return torch.from_numpy(best.x), joint(torch.from_numpy(best.x))

@@ -36,6 +36,7 @@ class State(Struct):
     shift: Record | None
     calibration: Record
     sketching: Record
+    cascade: Record | None = None
 
 
 class Memory(Struct):

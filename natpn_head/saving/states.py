@@ -17,7 +17,7 @@ from natpn_head.saving.folder import Reader, Writer
 from natpn_head.saving.migrations import migrated_table
 from natpn_head.state import FitState
 
-RECORDS = ("network", "shift", "calibration", "sketching")
+RECORDS = ("network", "shift", "calibration", "sketching", "cascade")
 # The bundles of tensors that a sample may have beside its table.
 OPTIONAL = {
     "spill": Moments,
@@ -99,7 +99,9 @@ def _contradiction(state: FitState, saved: schema.Head) -> str | None:
     try:
         outputs: Tensor = network.decode(network.narrowed(reading.latent), reading.logits)
         log_evidence = network.score(reading).log_evidence
-    except (RuntimeError, AssertionError, ValueError):
+        if state.cascade is not None:
+            state.with_early_answers(network.score(reading), reading)
+    except (RuntimeError, AssertionError, ValueError, IndexError):
         return "sizes"
     keeps_classifier = isinstance(saved, schema.Model) and saved.backbone.options["keep_classifier"]
     agreements = {

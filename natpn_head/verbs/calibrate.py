@@ -6,22 +6,25 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
-from scipy import optimize
 from torch import Tensor
 
 from natpn_head.basics.limits import share
 from natpn_head.basics.notices import listed, warn
+from natpn_head.basics.precision import full_products
 from natpn_head.calibration import Calibration, rows_needed, sharpened
+from natpn_head.calibration.cascade import Cascade, second_answers, settled
 from natpn_head.calibration.error_bound import check_enough_inputs, confidence_floor
 from natpn_head.calibration.thresholds import ACCEPT, NO_CONFIDENCE_FLOOR, alarms_allowed
-from natpn_head.data.rows import Scores
+from natpn_head.data.rows import Scored, Scores
+from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Pass
 from natpn_head.encoding.groups import group_keys
 from natpn_head.families import Family
 from natpn_head.fitting.estimating.decoder import smoothed_mean
 from natpn_head.network import NO_EVIDENCE
-from natpn_head.verbs.scorers import Scorer
+from natpn_head.verbs.scorers import Scorer, layers
 
 # How seldom a random sample may be said to lack a class.
 CHANCE_OF_LACK = 0.01
@@ -50,8 +53,10 @@ def calibrate(
             raise ValueError("max_error needs the rows' labels; pass them too.")
     if (count := scorer.layout.count_items(source)) is not None:
         _require_rows(false_alarm, count, "rows")
-    given, scores = scorer.study(source, run, *[scorer.targets(source)] if labelled else [])
-    scores = replace(scores, groups=None if grouped is None else grouped[scores.owners])
+    given, whole = _at_full_depth(scorer, source, run, labelled)
+    scores = whole = replace(whole, groups=None if grouped is None else grouped[whole.owners])
+    if (cascade := scorer.members[0].state.cascade) is not None:
+        scores = _first_answers(cascade, whole)
     family, earlier = scorer.family.on_cpu(), scorer.calibration.on_cpu()
     _require_readable(scores, false_alarm)
     factor, is_kept = earlier.sharpening, all(m.encoder.keeps_classifier for m in scorer.members)
@@ -59,13 +64,21 @@ def calibrate(
         factor = _sharpening(family, scores)
     elif scorer.has_only_names() and not len(earlier.nonconformity):
         warn("These inputs set the threshold. Without their labels, confidence stays uncalibrated.")
-    scores = replace(scores, estimate=sharpened(scores.estimate, factor))
+    scores, whole = (replace(x, estimate=sharpened(x.estimate, factor)) for x in (scores, whole))
     assert given.keys is not None
     firsts = torch.from_numpy(np.unique(given.keys.numpy(), return_index=True)[1])
-    distinct = scores.take(torch.isin(scores.owners, firsts))
-    _require_rows(false_alarm, len(distinct), "distinct rows")
+    is_distinct = torch.isin(scores.owners, firsts)
+    _require_rows(false_alarm, int(is_distinct.sum()), "distinct rows")
     offsets = earlier.class_offsets
     calibration = Calibration.of(family, scores, false_alarm, offsets, guaranteed=True)
+    if max_error is not None:
+        answers = [scores] if cascade is None else [scores, second_answers(scores, whole)]
+        both = [[own.take(is_distinct) for own in answers], answers]
+        calibration = _with_error_bound(family, calibration, both, max_error)
+    if cascade is not None:  # label sets and drift meet the answers that stand
+        standing = settled(scores, whole, family, calibration)
+        ranked = {"evidence": calibration.evidence, "floors": calibration.floors}
+        calibration = Calibration.of(family, standing, false_alarm, offsets, True).replace(**ranked)
     calibration = calibration.replace(standard_error=earlier.standard_error)
     if grouped is None:
         calibration = calibration.replace(design_effects=earlier.design_effects)
@@ -73,8 +86,6 @@ def calibrate(
         kept = {"nonconformity": earlier.nonconformity, "outcomes": earlier.outcomes}
         per_draw = max(calibration.per_draw, earlier.per_draw)
         calibration = calibration.replace(per_draw=per_draw, **kept)
-    if max_error is not None:
-        calibration = _with_error_bound(family, calibration, [distinct, scores], max_error)
     _warn_of_weak_rows(scorer, given.keys, scores)
     if (draws := int(len(scores) / calibration.per_draw)) < rows_needed(false_alarm):
         warn(
@@ -84,6 +95,22 @@ def calibrate(
     device = scorer.calibration.floors.device
     calibration = calibration.replace(precision=scorer.precision())
     return calibration.replace(max_error=max_error, sharpening=factor).to(device)
+
+
+def _at_full_depth(scorer: Scorer, source: Source, run: Pass, labelled: bool) -> Scored:
+    """The scores that the inputs get without any exits, with the layers that those would read."""
+    columns, first = [scorer.targets(source)] if labelled else [], scorer.members[0]
+    if first.state.cascade is None:
+        return scorer.study(source, run, *columns)
+    return first.with_state(first.state.replace(cascade=None)).study(source, run, layers, *columns)
+
+
+@torch.no_grad()
+@full_products()
+def _first_answers(cascade: Cascade, whole: Scores) -> Scores:
+    """`Cascade.first_answers` on the CPU, a part of the rows at a time."""
+    cascade, parts = cascade.on_cpu(), map(whole.take, torch.arange(len(whole)).split(2048))
+    return Scores.join([cascade.first_answers(x, torch.as_tensor(x.layers)) for x in parts])
 
 
 def _require_rows(false_alarm: float, count: int, what: str) -> None:
@@ -119,26 +146,26 @@ def _sharpening(family: Family, scores: Scores) -> float:
         estimate = sharpened(rows.estimate, math.exp(log_factor))
         return float(smoothed_mean(partial(family.log_loss, estimate, rows.log_evidence), targets))
 
-    return math.exp(optimize.minimize_scalar(loss, bounds=(-5, 5), options={"xatol": 0.01}).x)
+    return math.exp(scipy.optimize.minimize_scalar(loss, bounds=(-5, 5), options={"xatol": 0.01}).x)
 
 
 def _with_error_bound(
-    family: Family, calibration: Calibration, both: list[Scores], max_error: float
+    family: Family, calibration: Calibration, both: list[list[Scores]], max_error: float
 ) -> Calibration:
     """Sets the floors of the confidence: for the items, and for any parts of answers.
 
-    `both` are the rows without and with their copies. Copies prove nothing more, but a frequent
-    input that is wrong does count each time. Where only one of two floors can be proved, the other
-    accepts nothing.
+    `both` are the rows' answers without and with their copies. Copies prove nothing more, but a
+    frequent input that is wrong does count each time. Where only one of two floors can be proved,
+    the other accepts nothing.
     """
     levels = {"answer as a whole": both}
-    if both[0].part_mask is not None and both[0].part_mask.any():
-        levels["item of an answer"] = [own.parts() for own in both]
+    if (part_mask := both[0][0].part_mask) is not None and part_mask.any():
+        levels["item of an answer"] = [[own.parts()] for (own,) in both]
     floors, failures = [], {}
     for name, rows in levels.items():
         try:
             if rows is not both:
-                check_enough_inputs(len(rows[0].with_labels()[0].owners.unique()), max_error)
+                check_enough_inputs(len(rows[0][0].with_labels()[0].owners.unique()), max_error)
             floors.append(max(_confidence_floor(family, calibration, x, max_error) for x in rows))
         except ValueError as error:
             floors.append(1.0)
@@ -148,21 +175,28 @@ def _with_error_bound(
     for name, reason in failures.items():
         warn(f"No {name} will be accepted. {reason}")
     # Where these answers had no parts, nothing is known of later ones'.
-    floors.append(NO_CONFIDENCE_FLOOR if both[0].part_mask is None else 1.0)
+    floors.append(NO_CONFIDENCE_FLOOR if part_mask is None else 1.0)
     return calibration.with_confidence_floor(floors[0]).replace(part_floor=floors[1])
 
 
 def _confidence_floor(
-    family: Family, calibration: Calibration, scores: Scores, max_error: float
+    family: Family, calibration: Calibration, answers: list[Scores], max_error: float
 ) -> float:
-    """The confidence above which accepted items are wrong at most `max_error` of the time."""
-    rows, targets = scores.with_labels()
-    confidence = family.confidence(rows.estimate, rows.log_evidence, rows.value)
-    assert confidence is not None
-    passed = calibration.decide(rows, None) == ACCEPT
-    wrong = family.errors(rows.value, targets).to(torch.long)
+    """The confidence above which accepted items are wrong at most `max_error` of the time.
+
+    An item gets the first of its `answers` that is accepted. It counts as wrong if any floor would
+    give it a wrong one, so the bound holds whichever floor is chosen.
+    """
+    best, wrong = torch.tensor(-math.inf), torch.tensor(False)
+    for rows, targets in map(Scores.with_labels, answers):
+        confidence = family.confidence(rows.estimate, rows.log_evidence, rows.value)
+        assert confidence is not None
+        confidence = confidence.masked_fill(calibration.decide(rows, None) != ACCEPT, -math.inf)
+        wrong = wrong | ((confidence > best) & (family.errors(rows.value, targets).long() > 0))
+        best = torch.maximum(best, confidence)
+    passed = best > -math.inf
     clusters = rows.clusters()[passed].numpy()
-    return confidence_floor(confidence[passed].numpy(), wrong[passed].numpy(), max_error, clusters)
+    return confidence_floor(best[passed].numpy(), wrong[passed].long().numpy(), max_error, clusters)
 
 
 def _warn_of_weak_rows(scorer: Scorer, keys: Tensor, rows: Scores) -> None:

@@ -124,7 +124,7 @@ def _trial(old: OneScorer, new: OneScorer) -> tuple[Prediction, Prediction, list
     inputs = Inputs(indices=places, truncated=torch.zeros(len(rows), dtype=torch.bool))
     items = replace(rows.map(lambda x: x.to(new.encoder.device)), owners=places)
     first, second = (
-        scorer.prediction(scored_batch(Batch(inputs, [], items), scorer.state.score))
+        scorer.prediction(scored_batch(Batch(inputs, [], items), scorer.state.answer))
         for scorer in (old, new.with_state(trial))
     )
     return first, second, plain_values(new.labels, rows.targets)

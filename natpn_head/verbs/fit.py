@@ -20,6 +20,7 @@ from natpn_head.encoding.encoder import Encoder
 from natpn_head.encoding.groups import group_keys
 from natpn_head.families import families_for
 from natpn_head.fitting.context import Context
+from natpn_head.fitting.exits import with_exits
 from natpn_head.fitting.fit import Fit, fit_head
 from natpn_head.fitting.gathering.collect import Job, collect
 from natpn_head.fitting.gathering.memory import Memory, no_keys
@@ -231,6 +232,9 @@ def state_of(
     if not encoder.shifts_matter():
         fitted = replace(fitted, shift=None, held_out=replace(fitted.held_out, shift=None))
     network, held_out, rate, factor = fitted.network, fitted.held_out, DEFAULT_FALSE_ALARM, None
+    cascade = None
+    if (depths := encoder.depths()) is not None:
+        held_out, cascade = with_exits(fitted, depths, context)
     if earlier is not None and len(held_out) >= rows_needed(earlier.calibration.false_alarm):
         rate = earlier.calibration.false_alarm
     if earlier is not None and encoder.keeps_classifier:
@@ -251,8 +255,12 @@ def state_of(
     warn_of_weaknesses(fitted)
     if context.progress and len(families_for(context.task, context.settings.count_family)) > 1:
         print(f"Chose the {network.family.name} family by held-out likelihood.", file=sys.stderr)
+    if context.progress and cascade is not None:
+        said = (f"{x.share:.0%} after block {x.block} of {x.blocks}" for x in cascade.exits)
+        print(f"Held-out rows leave early: {' and '.join(said)}.", file=sys.stderr)
     memory = Memory(fitted.sample.for_memory(context.device), own.pop("trained"))
     own |= {"labels": fitted.labels, "shift": fitted.shift, "sketching": fitted.sketching}
-    return FitState(network=network, calibration=calibration, memory=memory, **own).bound_to(
-        encoder
+    state = FitState(
+        network=network, calibration=calibration, memory=memory, cascade=cascade, **own
     )
+    return state.bound_to(encoder)

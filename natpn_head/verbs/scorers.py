@@ -10,25 +10,29 @@ import torch
 from torch import Tensor
 
 from natpn_head.basics.notices import warn
+from natpn_head.basics.precision import full_products
 from natpn_head.calibration import Calibration, sharpened
 from natpn_head.calibration.drift import signal_columns
 from natpn_head.config import HeadConfig
-from natpn_head.data.rows import Batch, Inputs, Outputs, Reading, Scored, Scores
+from natpn_head.data.rows import STATISTICS, Batch, Inputs, Outputs, Reading, Scored, Scores
 from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Pass
-from natpn_head.encoding.encoder import Encoder
+from natpn_head.encoding.encoder import Backbone, Encoder
 from natpn_head.encoding.fingerprint import OTHER_WEIGHTS
 from natpn_head.evaluation.comparison import Comparison, compare, of_own_score
 from natpn_head.fitting.context import Context
 from natpn_head.fitting.gathering.sample import Sample
-from natpn_head.network import NamedNetwork
+from natpn_head.network import NamedNetwork, PosteriorNetwork
 from natpn_head.prediction import Prediction
 from natpn_head.review.traffic import Traffic
 from natpn_head.state import FitState, Staleness
+from natpn_head.verbs.leaving import Head, scored_leaving_early
 
 STALE = (
     "The weights were trained since the density was fitted, so it is stale. Call refresh(inputs)."
 )
+
+UNREAD = {"owners", "locations", *STATISTICS.values()}
 
 # From a batch to further fields of its items' `Scores`.
 Columns = Callable[[Batch], dict[str, Any]]
@@ -37,6 +41,11 @@ Columns = Callable[[Batch], dict[str, Any]]
 def latents(batch: Batch) -> dict[str, Any]:
     """The `Columns` by which items are compared with training rows."""
     return {"latent": batch.items.latent, "logits": batch.items.logits}
+
+
+def layers(batch: Batch) -> dict[str, Any]:
+    """The `Columns` with the earlier layers."""
+    return {"layers": batch.items.layers}
 
 
 class Scorer(ABC):
@@ -152,8 +161,20 @@ class OneScorer(Scorer):
     @torch.no_grad()
     def score(self, source: Source, run: Pass, *columns: Columns) -> Scored:
         statistics = self.state.shift is not None or (run.keyed and self.config.shift_signal)
-        run, head = replace(run, layout=self.layout, statistics=statistics), self._head()
-        parts = [scored_batch(batch, head, columns) for batch in self.encoder.batches(source, run)]
+        run, encoder, state = (
+            replace(run, layout=self.layout, statistics=statistics),
+            self.encoder,
+            self.state,
+        )
+        if self.staleness:  # votes rest on remembered latents, so they go when those move
+            head: Head = partial(state.score, with_votes=not self.staleness.latents_moved)
+        else:
+            head = self.whole_head() if state.cascade is None else self._answer
+        if state.cascade is None or self.staleness or run.keyed or columns:
+            parts = [scored_batch(batch, head, columns) for batch in encoder.batches(source, run)]
+        else:
+            assert isinstance(encoder, Backbone)
+            parts = list(scored_leaving_early(encoder, state, self.whole_head(), source, run))
         if not parts:
             network = self.state.network
             return scored_batch(self.layout.no_items(network.blank(0)), network.score)
@@ -166,16 +187,26 @@ class OneScorer(Scorer):
             return super().compare(familiar, unfamiliar)
         return compare(self.state, self.context(), familiar, unfamiliar)
 
-    def _head(self) -> Callable[[Reading], Outputs]:
-        """What computes the outputs. Votes rest on remembered latents, so they go when those move."""
-        if self.staleness:
-            return partial(self.state.score, with_votes=not self.staleness.latents_moved)
-        return self.encoder.scoring(self.state)
+    def whole_head(self) -> Head:
+        """The fastest way to compute the `score` of a state that is not stale."""
+        if (state := self.state).shift is not None:
+            return state.score
+        step = self.encoder.quickened(state.network, _outputs, state.watches[0].last_spot_check)
+        return lambda reading: Outputs.of(
+            step({name: x for name, x in reading.tensors().items() if name not in UNREAD})
+        )
+
+    def _answer(self, reading: Reading) -> Outputs:
+        return self.state.with_early_answers(self.whole_head()(reading), reading)
 
 
-def scored_batch(
-    batch: Batch, head: Callable[[Reading], Outputs], columns: Sequence[Columns] = ()
-) -> Scored:
+def _outputs(network: PosteriorNetwork, given: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The network's `score`, from the tensors of a reading to those of its outputs."""
+    with full_products(given["latent"].device):
+        return network.score(Reading.of(given)).tensors()
+
+
+def scored_batch(batch: Batch, head: Head, columns: Sequence[Columns] = ()) -> Scored:
     """One batch's scores on the CPU, with each item's owner as its place among all inputs."""
     fields: dict[str, Any] = head(batch.items).tensors()
     for of in columns:

@@ -2,8 +2,8 @@
 
 import math
 
+import scipy
 import torch
-from scipy.optimize import brentq
 from torch import Generator, Tensor
 
 from natpn_head.basics.settings import Settings
@@ -52,7 +52,7 @@ def log_budget_of(
     own = log_density.double().clamp(min=float(log_density.median()) - WIDEST_FALL)
     wanted = PRIOR_SHARE / math.sqrt(rows)
     least, most = -float(own.max()) - 20, -float(own.min()) + 20
-    found = brentq(
+    found = scipy.optimize.brentq(
         lambda log_ratio: float((-own - log_ratio).sigmoid().mean()) - wanted, least, most
     )
     return float(found) + float(family.log_prior_evidence)

@@ -9,6 +9,8 @@ from natpn_head.fitting.recipes.from_names import FromNames, WithNames
 from natpn_head.fitting.recipes.good_examples import GoodExamples
 from natpn_head.fitting.recipes.paper import Paper
 
+__all__ = ["RECIPES", "ClosedForm", "recipe_for"]
+
 RECIPES: dict[str, type[Recipe]] = {"default": ClosedForm, "paper": Paper}
 # The tasks that bring a recipe of their own.
 TASK_RECIPES: dict[str, type[Recipe]] = {"anomaly": GoodExamples, "answers": JudgedAnswers}

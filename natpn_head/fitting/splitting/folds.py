@@ -4,9 +4,8 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+import scipy
 import torch
-from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 from torch import Generator, Tensor
 
 from natpn_head.fitting.gathering.sample import Sample
@@ -122,8 +121,10 @@ def bundles_of(links: list[Tensor]) -> Tensor:
         _, first, inverse = np.unique(link.numpy(), return_index=True, return_inverse=True)
         firsts.append(first[inverse])
     edges = (np.tile(rows, len(links)), np.concatenate(firsts))
-    graph = sparse.coo_array((np.ones(len(edges[0]), bool), edges), shape=(len(rows),) * 2)
-    return torch.from_numpy(connected_components(graph, directed=False)[1]).long()
+    graph = scipy.sparse.coo_array((np.ones(len(edges[0]), bool), edges), shape=(len(rows),) * 2)
+    return torch.from_numpy(
+        scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
+    ).long()
 
 
 def deal(bundles: Tensor, strata: Tensor | None, folds: int, random: Generator) -> Tensor:
