@@ -123,13 +123,13 @@ def _after_block(
     return None
 
 
-def _through_gate(passage: Passage, goes_on: Tensor, output: Any) -> Any:
+def _through_gate(passage: Passage, goes_on: list[bool], output: Any) -> Any:
     """A block's output for the rows that go on."""
-    kept = goes_on.nonzero()[:, 0]
-    if len(kept) == len(goes_on):
+    if all(goes_on):
         return output
-    if not len(kept):
+    if not any(goes_on):
         raise NoRowLeft
+    kept = torch.tensor(goes_on).nonzero()[:, 0]
     passage.rows = kept if passage.rows is None else passage.rows[kept]
     if listening.mask is not None:
         listening.mask = listening.mask[kept.to(listening.mask.device)]
@@ -184,12 +184,12 @@ def lets_rows_leave(
     `eps` is that of the backbone's dtype.
     """
 
-    def all_but_one(pooled: Tensor) -> Tensor:
-        return torch.arange(len(pooled), device=pooled.device) != 1
+    def all_but_one(pooled: Tensor) -> list[bool]:
+        return [row != 1 for row in range(len(pooled))]
 
     try:
         statistics, rest = read(dict.fromkeys(range(layers), all_but_one))
-        at_once = read({0: lambda pooled: torch.zeros_like(all_but_one(pooled))}).statistics
+        at_once = read({0: lambda pooled: [False] * len(pooled)}).statistics
     except (RuntimeError, ValueError, IndexError, TypeError, AssertionError):
         return False
     assert rest is not None

@@ -26,7 +26,7 @@ from natpn_adapters.chains import PROBED_ROWS, Chain, chain_of, lets_rows_leave
 from natpn_adapters.layers import choose_layers, stack_layers
 from natpn_adapters.patches import are_in_place, choose_patches, joined_patches
 from natpn_adapters.placing import Placer
-from natpn_adapters.pooling import POOLINGS, mask_for, pool
+from natpn_adapters.pooling import POOLINGS, mask_for, pool, real_positions
 from natpn_adapters.taps import Taps, layer_role
 from natpn_adapters.tracing import PROBE_ROWS, Trace, agree
 from natpn_head.adapter import Adapter, Encoded
@@ -92,7 +92,7 @@ class HookedAdapter(Adapter):
 
     def mask_of(self, batch: Mapping[str, Any]) -> Tensor | None:
         mask = batch.get("attention_mask")
-        return mask != 0 if mask is not None and mask.ndim == 2 else None
+        return real_positions(mask) if mask is not None and mask.ndim == 2 else None
 
     def main_input(self, batch: Mapping[str, Any]) -> Tensor:
         return next(x for name, x in batch.items() if isinstance(x, Tensor) and "mask" not in name)

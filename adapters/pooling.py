@@ -75,6 +75,14 @@ def at_matching_token(features: Tensor, scores: Tensor, logits: Tensor) -> Tenso
     return _at(features, _ranks(features, matches).argmax(1))
 
 
+def real_positions(attention_mask: Tensor) -> Tensor | None:
+    """The mask to pool with; None for one row without padding, which then takes far fewer steps."""
+    is_single = (
+        not torch.compiler.is_compiling() and attention_mask.is_cpu and len(attention_mask) == 1
+    )
+    return None if is_single and all(attention_mask.tolist()[0]) else attention_mask != 0
+
+
 def mask_for(features: Tensor, mask: Tensor | None) -> Tensor | None:
     """The input's mask at the features' rate: audio has fewer frames than samples."""
     if mask is None or features.ndim != 3:

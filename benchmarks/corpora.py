@@ -49,6 +49,25 @@ def known_classes(data: Path, key: str) -> list[str]:
     return list(json.loads((data / "known_classes.json").read_text())[key])
 
 
+def traffic_of(data: Path, name: str, training: int, traffic: int) -> dict[str, Any]:
+    """Raw rows of a set: labelled ones to fit on, inputs to calibrate on, and test inputs.
+
+    A tenth of the last are unfamiliar: out of scope, or of the classes that are not known.
+    """
+    table = read_corpus(data, name).sample(frac=1, random_state=0)
+    column, is_known = "text" if "text" in table else "image", table["split"] != "out_of_scope"
+    if hiding := {"banking77": "banking77-50", "eurosat": "eurosat-7"}.get(name):
+        is_known = table["label"].isin(known_classes(data, hiding))
+    train, test = (table[is_known & (table["split"] == split)] for split in ("train", "test"))
+    strays = table[~is_known & (table["split"] != "train")][: traffic // 10]
+    mixed = pd.concat([test[: traffic - len(strays)], strays]).sample(frac=1, random_state=0)
+    return {
+        "training": (list(train[column][:training]), list(train["label"][:training])),
+        "calibration": list(train[column][training:][: training // 8]),
+        "traffic": list(mixed[column]),
+    }
+
+
 def _with_strays(table: pd.DataFrame) -> pd.DataFrame:
     """Out-of-scope test rows get their kind as their split; other such rows are not used."""
     in_scope, is_test = table["kind"] == "in_scope", table["split"] == "test"

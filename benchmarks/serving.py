@@ -1,9 +1,8 @@
 """`natpn serve` under 32 clients that send single texts, against offline `predict` in the same run.
 
-The clients share the machine with the server, so they are bare sockets. Run nothing else meanwhile.
+The clients share the machine with the server, so they are bare sockets. speed.py runs this.
 """
 
-import argparse
 import asyncio
 import itertools
 import json
@@ -12,21 +11,19 @@ import subprocess
 import sys
 import tempfile
 import time
-import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
-from corpora import read_corpus
+from corpora import traffic_of
 from features import MINILM
-from tables import markdown, publish
+from tables import markdown
 
 import natpn_head as natpn
-from natpn_head.backends.runtime import BACKENDS
 
-CLIENTS, SCRAPE_SECONDS, PATIENCE = 32, 15, 120
+CLIENTS, SECONDS, SCRAPE_SECONDS, PATIENCE = 32, 40, 15, 120
 COMPARED = ("confidence", "familiarity")
 
 
@@ -100,20 +97,19 @@ def served(head: str, backend: str, texts: list[str], seconds: int) -> Load:
 
 
 def offline(model: Any, texts: list[str]) -> tuple[list[dict[str, Any]], float]:
-    """The records, and the texts a second."""
+    """The records, and the texts a second, in calls of as many texts as there are clients."""
     start = time.perf_counter()
-    records = model.predict(texts, progress=False).to_records()
+    calls = (texts[first : first + CLIENTS] for first in range(0, len(texts), CLIENTS))
+    records = [x for own in calls for x in model.predict(own, progress=False).to_records()]
     return records, len(texts) / (time.perf_counter() - start)
 
 
-def measure(data: Path, backend: str, seconds: int, rows: int | None) -> list[list[str]]:
-    table = read_corpus(data, "banking77").sample(frac=1, random_state=0)
-    train, test = (table[table["split"] == split][:rows] for split in ("train", "test"))
-    texts = list(test["text"])
+def measure(data: Path, backend: str, early_exit: bool, seconds: int) -> list[list[str]]:
+    given = traffic_of(data, "banking77", 4000, 2000)
+    texts = given["traffic"]
     with tempfile.TemporaryDirectory() as head:
-        natpn.attach(MINILM, backend=backend).fit(train["text"], train["label"]).save_pretrained(
-            head
-        )
+        fitted = natpn.attach(MINILM, backend=backend, early_exit=early_exit)
+        fitted.fit(*given["training"], progress=False).save_pretrained(head)
         model = natpn.load(head)
         offline(model, texts[:64])
         expected, before = offline(model, texts)
@@ -128,9 +124,9 @@ def measure(data: Path, backend: str, seconds: int, rows: int | None) -> list[li
     median, tail = np.percentile([1000 * latency for *_, latency in load.answers], [50, 99])
     memory = [load.memory[(len(load.memory) - 1) * part // 4] / 2**20 for part in (1, 2, 3, 4)]
     return [
-        ["Back end", backend],
-        ["Offline `predict`, texts a second", f"{offline_rate:.0f}"],
-        ["Served, texts a second", f"{rate:.0f} ({rate / offline_rate:.0%} of offline)"],
+        ["", backend + ", early exit" * early_exit],
+        ["`predict` in calls of 32, texts a second", f"{offline_rate:.0f}"],
+        ["Served, texts a second", f"{rate:.0f} ({rate / offline_rate:.0%})"],
         ["Latency, median and 99th percentile", f"{median:.0f} ms, {tail:.0f} ms"],
         ["Requests lost or refused", f"{load.sent - len(pairs):,} of {load.sent:,}"],
         ["Answers with another value or decision", f"{differing:,}"],
@@ -139,15 +135,8 @@ def measure(data: Path, backend: str, seconds: int, rows: int | None) -> list[li
     ]
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder of data sets; see docs/benchmarks.md")
-    parser.add_argument("--backend", nargs="+", choices=BACKENDS, default=["torch", "onnx-int8"])
-    parser.add_argument("--seconds", type=int, default=60)
-    parser.add_argument("--rows", type=int, help="the most rows of each split, for a trial")
-    parser.add_argument("--write", action="store_true", help="replace the table in the docs")
-    options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    each = [measure(options.data, name, options.seconds, options.rows) for name in options.backend]
+def under_clients(data: Path) -> str:
+    heads = [("torch", False), ("onnx-int8", False), ("onnx-int8", True)]
+    each = [measure(data, *head, SECONDS) for head in heads]
     lines = [[line[0][0], *(figure for _, figure in line)] for line in zip(*each, strict=True)]
-    publish("serving", markdown(lines[0], lines[1:]), options.write)
+    return markdown(lines[0], lines[1:])

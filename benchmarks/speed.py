@@ -4,164 +4,196 @@ Every figure is a ratio within one run. Run nothing else meanwhile.
 """
 
 import io
+import platform
+import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import onnxruntime
 import timm
 import torch
-from corpora import read_corpus
+from corpora import traffic_of
+from exits import costs
 from features import MINILM
 from PIL import Image
 from sentence_transformers import SentenceTransformer
+from serving import under_clients
 from tables import arguments, markdown, publish
 
 import natpn_head as natpn
-from natpn_head.backends.graphs import graph_of
-from natpn_head.backends.runtime import BACKENDS
-from natpn_head.backends.sessions import SLOWER_FUSED, without_outputs
-from natpn_head.data.rows import Reading
-from natpn_head.layouts import WHOLE
+from natpn_head.basics.choices import BACKENDS
 
 QUIET = {"progress": False}
-BATCH, ROUNDS = 32, 5
-TEXTS, SINGLE_TEXTS, PICTURES = 1500, 100, 96
-# Enough rows for the bank to reach its full size, on which the head's cost depends.
-TRAINING_TEXTS, TRAINING_PICTURES = 4500, 100
-PICTURE_MODELS = {"ResNet-18": "resnet18.a1_in1k", "ViT-S/16": "vit_small_patch16_224"}
+BATCH, ROUNDS = 32, 3
+# Enough training rows for the bank to reach its full size, on which the head's cost depends.
+TRAINING_TEXTS, TEXTS, SINGLE_TEXTS = 4000, 1000, 200
+TRAINING_PICTURES, PICTURES = 800, 160
+# Single texts take turns this many at a time, since a shared machine's speed drifts.
+TURN = 20
+TEXT_MODELS = {"MiniLM-L6": MINILM, "MiniLM-L12": "sentence-transformers/all-MiniLM-L12-v2"}
+PICTURE_MODELS = {
+    "ResNet-50": "resnet50.a1_in1k",
+    "ViT-S/16": "vit_small_patch16_224.augreg_in21k_ft_in1k",
+}
 
-Run = Callable[[Sequence[Any]], object]
+Run = Callable[[Any], object]
 
 
-def seconds(run: Run, inputs: Sequence[Any]) -> float:
-    start = time.perf_counter()
-    run(inputs)
-    return time.perf_counter() - start
-
-
-def medians(runs: dict[str, Run], calls: list[Sequence[Any]]) -> dict[str, float]:
-    """Each one's median time for a call. They take turns, so that all meet the same machine."""
-    times: dict[str, list[float]] = {name: [] for name in runs}
-    for run in runs.values():
-        run(calls[0][:BATCH])
-    for _ in range(ROUNDS):
+def mean_seconds(runs: dict[Any, Run], turns: list[list[Any]]) -> dict[Any, float]:
+    """Each one's mean time for a call. All make the calls of one turn before the next begins."""
+    totals = dict.fromkeys(runs, 0.0)
+    for calls in turns:
         for name, run in runs.items():
-            time.sleep(0.2)  # until the threads of the one before have stopped spinning
-            times[name] += [seconds(run, inputs) for inputs in calls]
-    return {name: float(np.median(own)) for name, own in times.items()}
+            time.sleep(0.05)  # until the threads of the one before have stopped spinning
+            start = time.perf_counter()
+            for given in calls:
+                run(given)
+            totals[name] += time.perf_counter() - start
+    return {name: total / sum(map(len, turns)) for name, total in totals.items()}
 
 
-def on_every_back_end(model: Any) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
-        return {name: natpn.load(folder, backend=name) for name in BACKENDS}
-
-
-def deciding(model: Any) -> Run:
-    return lambda inputs: model.predict(inputs, **QUIET).decision
-
-
-def bare(model: Any, tokenizer: Any) -> Run:
-    """The tokenizer and the same backbone on the same back end, and nothing of ours."""
-
-    def batches(texts: Sequence[str], kind: str) -> Iterator[Any]:
-        rows = tokenizer(
-            list(texts), truncation=True, return_tensors=kind if len(texts) == 1 else None
-        )
-        if len(texts) == 1:
-            yield rows
-            return
-        order = np.argsort([len(ids) for ids in rows["input_ids"]])
-        for start in range(0, len(texts), BATCH):
-            some = {name: [x[i] for i in order[start : start + BATCH]] for name, x in rows.items()}
-            yield tokenizer.pad(some, return_tensors=kind)
-
-    @torch.no_grad()
-    def with_torch(texts: Sequence[str]) -> None:
-        for batch in batches(texts, "pt"):
-            mask = batch["attention_mask"][..., None]
-            (model.backbone(**batch).last_hidden_state * mask).sum(1) / mask.sum(1)
-
-    def with_onnx(texts: Sequence[str]) -> None:
-        for batch in batches(texts, "np"):
-            session.run(None, {f"in:{name}": x for name, x in batch.items()})
-
-    if model.backend == "torch":
-        return with_torch
-    adapter, options = model._adapter, onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    graph = graph_of(adapter, adapter.encode(["a text"], False), WHOLE, "int8" in model.backend)
-    latent_alone = without_outputs(graph, {*Reading.__dataclass_fields__} - {"latent"})
-    session = onnxruntime.InferenceSession(latent_alone, options, disabled_optimizers=SLOWER_FUSED)
-    return with_onnx
+def deciding(backbone: str, rows: dict[str, Any]) -> dict[tuple[str, bool], Run]:
+    """A calibrated head's `predict` on every back end, without and with early exits."""
+    runs = {}
+    for early_exit in (False, True):
+        fitted = natpn.attach(backbone, backend="onnx", early_exit=early_exit)
+        fitted.fit(*rows["training"], **QUIET)
+        print(backbone, fitted.exits, flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            fitted.save_pretrained(folder)
+            for backend in BACKENDS:
+                model = natpn.load(folder, backend=backend).calibrate(rows["calibration"], **QUIET)
+                runs[backend, early_exit] = lambda x, own=model: own.predict(x, **QUIET).decision
+    return runs
 
 
 def texts(data: Path) -> str:
-    encoder, rows = SentenceTransformer(MINILM, device="cpu"), []
-    for corpus in ("banking77", "clinc150"):
-        table = read_corpus(data, corpus).sample(frac=1, random_state=0)
-        train, test = (
-            table[table["split"] == "train"][:TRAINING_TEXTS],
-            table[table["split"] == "test"],
+    rows = []
+    for (title, backbone), corpus in zip(
+        TEXT_MODELS.items(), ("banking77", "clinc150"), strict=True
+    ):
+        given = traffic_of(data, corpus, TRAINING_TEXTS, TEXTS)
+        runs = {"peer": SentenceTransformer(backbone, device="cpu").encode} | deciding(
+            backbone, given
         )
-        fitted = natpn.attach(MINILM, backend="onnx").fit(train["text"], train["label"], **QUIET)
-        runs: dict[str, Run] = {"encode": encoder.encode}
-        for name, model in on_every_back_end(fitted).items():
-            runs |= {name: deciding(model), f"bare {name}": bare(model, encoder.tokenizer)}
-        queries = list(test["text"][:TEXTS])
-        one, many = medians(runs, [[x] for x in queries[:SINGLE_TEXTS]]), medians(runs, [queries])
+        singles = [[text] for text in given["traffic"][:SINGLE_TEXTS]] * ROUNDS
+        turns = [singles[start : start + TURN] for start in range(0, len(singles), TURN)]
+        mean_seconds(runs, [[given["traffic"][:BATCH], *turns[0]]])
+        one, many = mean_seconds(runs, turns), mean_seconds(runs, [[given["traffic"]]] * ROUNDS)
         print(
-            corpus, {name: f"{1e3 * one[name]:.2f} ms, {TEXTS / many[name]:.0f}/s" for name in runs}
+            title, {x: f"{1e3 * one[x]:.2f} ms, {TEXTS / many[x]:.0f}/s" for x in runs}, flush=True
         )
-        rows += [
-            [
-                len(fitted.classes),
-                f'`"{name}"`',
-                *(f"{times['encode'] / times[name]:.2f}×" for times in (one, many)),
-                *(f"{times[name] / times[f'bare {name}'] - 1:+.0%}" for times in (one, many)),
+        for backend in BACKENDS:
+            ratios = [
+                own["peer"] / own[backend, early] for own in (one, many) for early in (False, True)
             ]
-            for name in BACKENDS
-        ]
-    speeds = ["Speed against `encode`: one text", "Many"]
-    return markdown(
-        ["Classes", "Back end", *speeds, "Time added to the bare backbone: one text", "Many"], rows
-    )
+            rows.append([title, f'`"{backend}"`', *(f"{ratio:.2f}×" for ratio in ratios)])
+    header = ["", "Back end", "One text", "With early exit", "Many", "With early exit"]
+    return markdown(header, rows)
 
 
 def pictures(data: Path) -> str:
-    table, rows = read_corpus(data, "caltech20"), []
-    train, queries = table[:TRAINING_PICTURES], list(table["image"][-PICTURES:])
+    given, rows = traffic_of(data, "eurosat", TRAINING_PICTURES, PICTURES), []
     for title, name in PICTURE_MODELS.items():
-        # Speed does not depend on the weights' values.
-        backbone = timm.create_model(name).eval()
-        backbone.pretrained_cfg["hf_hub_id"] = None
+        backbone = timm.create_model(name, pretrained=True).eval()
         transform = timm.data.create_transform(**timm.data.resolve_model_data_config(backbone))
-
-        @torch.no_grad()
-        def usual_loop(
-            files: Sequence[bytes], model: Any = backbone, prepare: Any = transform
-        ) -> None:
-            for start in range(0, len(files), BATCH):
-                opened = [
-                    Image.open(io.BytesIO(x)).convert("RGB") for x in files[start : start + BATCH]
-                ]
-                model(torch.stack([prepare(picture) for picture in opened])).softmax(-1)
-
-        fitted = natpn.attach(backbone).fit(train["image"], train["label"], **QUIET)
-        runs = {kind: deciding(model) for kind, model in on_every_back_end(fitted).items()}
-        times = medians({"timm": usual_loop} | runs, [queries])
-        print(title, {kind: f"{PICTURES / own:.0f}/s" for kind, own in times.items()})
-        rows.append([title, *(f"{times['timm'] / times[kind]:.2f}×" for kind in BACKENDS)])
-    return markdown(["", *(f'`"{name}"`' for name in BACKENDS)], rows)
+        runs = {"peer": partial(_usual_loop, backbone, transform)} | deciding(name, given)
+        mean_seconds(runs, [[given["traffic"][:BATCH]]])
+        times = mean_seconds(runs, [[given["traffic"]]] * ROUNDS)
+        print(title, {kind: f"{PICTURES / own:.0f}/s" for kind, own in times.items()}, flush=True)
+        for backend in BACKENDS:
+            ratios = (times["peer"] / times[backend, early] for early in (False, True))
+            rows.append([title, f'`"{backend}"`', *(f"{ratio:.2f}×" for ratio in ratios)])
+    return markdown(["", "Back end", "Many", "With early exit"], rows)
 
 
-PARTS = {part.__name__: part for part in (texts, pictures)}
+@torch.no_grad()
+def _usual_loop(model: Any, transform: Any, files: Sequence[bytes]) -> None:
+    for start in range(0, len(files), BATCH):
+        opened = [Image.open(io.BytesIO(x)).convert("RGB") for x in files[start : start + BATCH]]
+        model(torch.stack([transform(picture) for picture in opened])).softmax(-1)
+
+
+def start(data: Path) -> str:
+    """New processes, up to their first result. Their files are in the system's cache."""
+    given = traffic_of(data, "banking77", TRAINING_TEXTS, 0)
+    peer = "sentence-transformers, to its first embedding"
+    with tempfile.TemporaryDirectory() as head:
+        model = natpn.attach(MINILM, backend="onnx-int8", early_exit=True)
+        model.fit(*given["training"], **QUIET).save_pretrained(head)
+        command = (
+            "from natpn_head.cli import main; main('fit model rows.csv --out head {}'.split())"
+        )
+        ours = f"import natpn_head; natpn_head.load({head!r}).predict('Hi').decision"
+        programs = {
+            peer: f"import sentence_transformers as s; s.SentenceTransformer({MINILM!r}).encode('Hi')",
+            "A saved int8 head, to its first answer": ours,
+            "`natpn`, to refuse a wrong flag": command.format("--tsak count"),
+            "`natpn`, to refuse a wrong task": command.format("--task counts"),
+        }
+        runs = {name: partial(_new_process, code) for name, code in programs.items()}
+        times = mean_seconds(runs, [[None]] * ROUNDS)
+    rows = [[name, f"{own:.1f} s", f"{own / times[peer]:.2f}"] for name, own in times.items()]
+    return markdown(["From a new process", "Time", "Ratio"], rows)
+
+
+def _new_process(code: str, _: None) -> None:
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    if done.returncode and not done.stderr.startswith("natpn: "):
+        raise RuntimeError(done.stderr)
+
+
+def growth(_: Path) -> str:
+    """Ten times the work, on features 384 wide with a twentieth of the labels wrong."""
+
+    def features(classes: int, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+        torch.manual_seed(0)
+        labels = torch.arange(rows) % classes
+        latent = 0.4 * torch.randn(classes, 384)[labels] + torch.randn(rows, 384)
+        return latent, torch.where(torch.rand(rows) < 0.05, torch.randint(classes, (rows,)), labels)
+
+    def fit(classes: int, rows: int) -> Run:
+        given = features(classes, rows)
+        return lambda _: natpn.NatPNHead().fit(*given, **QUIET)
+
+    def audit(classes: int, rows: int) -> Run:
+        head = fit(classes, rows)(None)
+        return lambda _: head.audit()
+
+    cases = {
+        "`audit` of 1,000 rows": (audit, (20, 1000), (20, 10_000)),
+        "`audit` of 4,000 rows": (audit, (20, 4000), (20, 40_000)),
+        "`fit` of 50 classes, 20 rows each": (fit, (50, 1000), (500, 10_000)),
+        "`fit` of 200 classes, 10 rows each": (fit, (200, 2000), (2000, 20_000)),
+    }
+    rows = []
+    for title, (verb, *sizes) in cases.items():
+        runs = {size: verb(*size) for size in sizes}
+        runs[sizes[0]](None)
+        small, large = mean_seconds(runs, [[None]] * 2).values()
+        rows.append([title, f"{small:.1f} s", f"{large / small:.1f}×"])
+    return markdown(["", "Time", "With ten times as many"], rows)
+
+
+def processor() -> str:
+    """The processor's name where Linux gives it, with the instructions that matter to int8."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    name = next(
+        (x.partition(": ")[2] for x in lines if x.startswith("model name")), platform.machine()
+    )
+    vnni = "with" if torch.cpu._is_vnni_supported() else "without"
+    return f"{name}, {torch.backends.cpu.get_cpu_capability()} {vnni} VNNI, {torch.get_num_threads()} threads"
+
+
+PARTS = {part.__name__: part for part in (texts, pictures, costs, start, under_clients, growth)}
 
 if __name__ == "__main__":
     options = arguments(__doc__, PARTS)
+    print(processor())
     for part in options.only:
-        publish(f"speed of {part}", PARTS[part](options.data), options.write)
+        publish(f"speed: {part}", PARTS[part](options.data), options.write)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
+from natpn_head.basics.choices import check_choice
 from natpn_head.basics.settings import Settings
 from natpn_head.density import FLOWS
 from natpn_head.evidence import BUDGETS
@@ -49,8 +50,7 @@ class HeadConfig(Settings):
             "autocast": [True, False],
         }
         for name, allowed in choices.items():
-            if (value := getattr(self, name)) not in allowed:
-                raise ValueError(f"{name}={value!r} is unknown; use one of {allowed}.")
+            check_choice(name, getattr(self, name), allowed)
         whole = {"seed": 0, "flow_layers": 0, "latent_dim": 1, "epochs": 1, "patience": 1}
         for name, least in whole.items():
             self._require_number(name, Integral, int, least)

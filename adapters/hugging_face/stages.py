@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from natpn_adapters.pooling import pool
+from natpn_adapters.pooling import pool, real_positions
 from natpn_head.basics.notices import require
 
 CLASSES = "stages.json"
@@ -31,7 +31,7 @@ class Stages(nn.ModuleList):
         tokens, mask = output["last_hidden_state"], batch.get("attention_mask")
         mask = torch.ones_like(tokens[..., 0], dtype=torch.long) if mask is None else mask
         if not len(self):
-            pooled = _pooled(tokens, mask != 0, settings["pooling"], settings["prompt_tokens"])
+            pooled = _pooled(tokens, mask, settings["pooling"], settings["prompt_tokens"])
             return pooled[:, : settings["width"]]
         features = {**batch, "token_embeddings": tokens, "attention_mask": mask}
         features["prompt_length"] = settings["prompt_tokens"]
@@ -75,7 +75,8 @@ class Stages(nn.ModuleList):
 
 def _pooled(tokens: Tensor, mask: Tensor, poolings: list[str], skipped: int) -> Tensor:
     if not skipped:
-        return pool(tokens, mask, poolings)
+        return pool(tokens, real_positions(mask), poolings)
+    mask = mask != 0
     ranks = mask.long().cumsum(1)
     # An empty text may have no token after its prompt.
     kept = mask & (ranks > torch.clamp(ranks[:, -1:] - 1, max=skipped))

@@ -6,9 +6,8 @@ from typing import Any
 from natpn_adapters.hub import HubError
 from natpn_adapters.hugging_face import origins, sentences, texts
 from natpn_adapters.hugging_face.sentences import Sentence
+from natpn_head.basics.choices import LONG_TEXTS, check_choice
 from natpn_head.basics.notices import warn
-
-LONG_TEXTS = ("truncate", "chunk")
 
 
 def sentence_of(origin: origins.Origin | None, has_pooling: bool) -> Sentence:
@@ -52,8 +51,7 @@ def text_plan(
 ) -> dict[str, Any]:
     """What is saved with the head. Defaults are left out, as older heads lack them."""
     most = texts.positions_of(model)
-    if long_texts not in LONG_TEXTS:
-        raise ValueError(f"long_texts={long_texts!r} is unknown; use one of {LONG_TEXTS}.")
+    check_choice("long_texts", long_texts, LONG_TEXTS)
     if not isinstance(prompt, str | None):
         raise ValueError(f"prompt is a {type(prompt).__name__}; give the text to put first.")
     if max_length is not None and not (isinstance(max_length, Integral) and 0 < max_length <= most):

@@ -280,6 +280,11 @@ class TextEncoder:
             finally:
                 self.tokenizer.truncation_side = side
 
+    def _filler(self, name: str) -> int:
+        """What stands in this field for a text that has no tokens, as "" may."""
+        token = self.tokenizer.eos_token_id or self.tokenizer.unk_token_id or 0
+        return {"input_ids": token, "attention_mask": 1}.get(name, 0)
+
     def _tokenize(self, columns: list[Any], **options: Any) -> tuple[list[Encoded], Any]:
         options |= {"truncation": not self.chunks, "return_attention_mask": True}
         batch = self._call(*columns, max_length=None if self.chunks else self.limit, **options)
@@ -289,13 +294,9 @@ class TextEncoder:
             again = [[column[i] for i in full] for column in columns]
             longer = self._call(*again, max_length=self.limit + 1, **options)["input_ids"]
             cut = {i for i, ids in zip(full, longer, strict=True) if len(ids) > self.limit}
-        filler = {
-            "input_ids": self.tokenizer.eos_token_id or self.tokenizer.unk_token_id or 0,
-            "attention_mask": 1,
-        }
         tensors = {}
         for name in (name for name in batch if name != "special_tokens_mask"):
-            filled = [values or [filler.get(name, 0)] for values in batch[name]]  # "" may have none
+            filled = [values or [self._filler(name)] for values in batch[name]]
             flat = np.fromiter(itertools.chain.from_iterable(filled), np.int64)
             tensors[name] = torch.from_numpy(flat).split([len(values) for values in filled])
         return [

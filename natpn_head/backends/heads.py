@@ -23,15 +23,16 @@ def head_session(part: nn.Module, function: PartStep, given: Tensors) -> Session
     weights, truth = _weights_of(part), function(part, example)
     shapes = [(name, x.dtype, x.shape) for name, x in (weights | example).items()]
 
-    def opened(graph: bytes | None) -> Session | None:
+    def opened(graph: bytes) -> Session | None:
         with suppress(Exception):  # the runtime's errors have no common base
-            if graph and agree((session := Session(graph, weights))(example), truth):
+            read = {name: x for name, x in weights.items() if _location(name).encode() in graph}
+            if agree((session := Session(graph, read))(example), truth):
                 return session
         return None
 
     with suppress(Exception):  # nor have the exporter's
         name = name_of(to_record(part, "", {}), shapes)
-        if session := opened(stored(name)):
+        if (graph := stored(name)) and (session := opened(graph)):
             return session
         if session := opened(graph := _without_weights(part, function, example)):
             store(name, graph)
@@ -46,6 +47,11 @@ def _weights_of(part: nn.Module) -> dict[str, Tensor]:
         *part.named_buffers(remove_duplicate=False),
     )
     return {f"holder.{name}": x.detach().contiguous() for name, x in own if x.numel()}
+
+
+def _location(name: str) -> str:
+    """Where a graph says that a weight is. Finding this in its bytes spares importing `onnx`."""
+    return f"({name})"
 
 
 @torch.no_grad()
@@ -63,9 +69,10 @@ def _without_weights(part: nn.Module, function: PartStep, example: Tensors) -> b
     program.optimize()
     model = program.model_proto
     del model.graph.input[len(example) :]
-    for name, tensor in weights.items():
+    read = {name for node in model.graph.node for name in node.input}
+    for name, tensor in ((name, x) for name, x in weights.items() if name in read):
         kind = onnx.helper.np_dtype_to_tensor_dtype(tensor.numpy().dtype)
         declared = model.graph.initializer.add(name=name, dims=tensor.shape, data_type=kind)
         declared.data_location = onnx.TensorProto.EXTERNAL
-        declared.external_data.add(key="location", value="the head")
+        declared.external_data.add(key="location", value=_location(name))
     return bytes(model.SerializeToString())

@@ -11,7 +11,7 @@ from natpn_head.backends.graphs import Variant, form_of, graphs_of
 from natpn_head.backends.harm import Harm
 from natpn_head.backends.heads import head_session
 from natpn_head.backends.sessions import POOLED, Session, Tensors
-from natpn_head.basics.choices import BACKENDS
+from natpn_head.basics.choices import BACKENDS, check_choice
 from natpn_head.basics.notices import require
 from natpn_head.data.rows import STATISTICS, Reading
 from natpn_head.encoding.batches import Pass
@@ -30,8 +30,7 @@ class BackendError(ValueError):
 
 
 def check_backend(name: Any) -> None:
-    if name not in BACKENDS:
-        raise ValueError(f"backend={name!r} is unknown; use one of {list(BACKENDS)}.")
+    check_choice("backend", name, BACKENDS)
     if name != "torch":
         require("onnxruntime", "onnx")
 
@@ -45,7 +44,9 @@ class Runtime:
         self.harm = Harm()
         self._sessions: dict[Variant, list[Session]] = {}
         self._failures: dict[object, str] = {}
-        self._heads = WeakKeyDictionary[nn.Module, tuple[object, Session | None]]()
+        self._heads: WeakKeyDictionary[nn.Module, tuple[object, Session | None]] = (
+            WeakKeyDictionary()
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A session cannot be copied, so a copy opens its own."""
@@ -92,12 +93,11 @@ class Runtime:
             statistics |= {name: found.pop(name) for name in STATISTICS.values() if name in found}
             _mark_unreadable(pooled := found.pop(POOLED), batch)
             carried |= found
-            if not (count := sum((goes_on := gate(pooled)).tolist())):
+            if not any(goes_on := gate(pooled)):
                 return Gated(statistics, None)
-            if count < len(pooled):
-                batch, carried = (
-                    {n: x[goes_on] for n, x in own.items()} for own in (batch, carried)
-                )
+            if not all(goes_on):
+                kept = torch.tensor(goes_on)
+                batch, carried = ({n: x[kept] for n, x in own.items()} for own in (batch, carried))
         found = self._run(last, batch | carried)
         _mark_unreadable(found["latent"], batch)
         return Gated(statistics, Reading.of(found))

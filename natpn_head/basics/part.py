@@ -39,7 +39,8 @@ class Part(nn.Module):
 
     def on_cpu(self) -> Self:
         """Itself, or a copy if it lives on another device."""
-        is_there = all(buffer.is_cpu for buffer in self.buffers())
+        own = [x for x in self._buffers.values() if x is not None]
+        is_there = all(buffer.is_cpu for buffer in (self.buffers() if self._modules else own))
         return self if is_there else copy.deepcopy(self).cpu()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -1,7 +1,7 @@
 """Held-out rows' scores, and the familiarity, decisions and conformal bounds that they give."""
 
 import math
-from typing import Self
+from typing import Any, Self
 
 import scipy
 import torch
@@ -177,13 +177,18 @@ class Calibration(Part):
 
     def decide(self, scores: Outputs, confidence: Tensor | None) -> Tensor:
         """Each row's decision, as an index into `DECISIONS`."""
-        codes = torch.full_like(scores.log_evidence, ACCEPT, dtype=torch.long)
+        codes: Any = ACCEPT
         if confidence is not None:
             codes = torch.where(confidence <= self.floors[2], AMBIGUOUS, codes)
         if scores.shift is not None:
             codes = torch.where(scores.shift < self.floors[1], SHIFTED, codes)
         is_low = _with_class_offsets(scores, self.class_offsets) < self.floors[0]
         return torch.where(is_low, UNFAMILIAR, codes)
+
+    def accepts_all_from(self, log_evidence: float) -> bool:
+        """Whether so much evidence is enough for any row that is not shifted."""
+        least, _, confidence = self.floors.tolist()
+        return bool(log_evidence >= least and confidence <= NO_CONFIDENCE_FLOOR)
 
     def conformal_bound(self, level: float) -> Tensor | None:
         """The nonconformity that `level` of new rows stay within; None to trust the posterior."""

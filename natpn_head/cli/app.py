@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from natpn_head.cli.flags import Flags, with_flags
+from natpn_head.basics.choices import LONG_TEXTS, TASKS, check_choice
+from natpn_head.cli.flags import Flags, check_shares, with_flags
 
 app = typer.Typer(
     help="Give a pretrained model uncertainty, from a table of texts or a folder of images.",
@@ -97,12 +98,19 @@ def fit(
     report: Annotated[
         Path | None, typer.Option(metavar="FILE", help="An HTML page on the rows set aside.")
     ] = None,
+    early_exit: Annotated[
+        bool, typer.Option("--early-exit", help="Let sure and familiar inputs skip later blocks.")
+    ] = False,
 ) -> None:
     """Fit a head on a model and save it."""
+    check_choice("task", task, TASKS)
+    check_choice("long_texts", long_texts, LONG_TEXTS)
+    check_shares(set_aside=set_aside, false_alarm=false_alarm, max_error=max_error)
     options: dict[str, Any] = {
         "task": task,
         "keep_classifier": keep_classifier,
         "revision": revision,
+        "early_exit": early_exit,
     }
     texts = {"prompt": prompt, "max_length": max_length, "long_texts": long_texts}
     if generation is not None:
@@ -126,6 +134,7 @@ def compare(
     ] = None,
 ) -> None:
     """Rank several backbones on your own labelled rows."""
+    check_choice("task", task, TASKS)
     _fitting().compare(data, models or [], flags, task, out)
 
 
@@ -153,6 +162,7 @@ def calibrate(
     max_error: Annotated[float | None, typer.Option(help="The most errors among accepted.")] = None,
 ) -> None:
     """Set a head's thresholds on fresh rows, in place."""
+    check_shares(false_alarm=false_alarm, max_error=max_error)
     _commands().calibrate(head, data, flags, false_alarm, max_error)
 
 

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 import natpn_head as natpn
-from natpn_head.basics.limits import share
 from natpn_head.basics.notices import require
 from natpn_head.calibration import DEFAULT_FALSE_ALARM, rows_needed
 from natpn_head.cli.commands import check_paths, data_for, open_head, promised, say
@@ -47,9 +46,6 @@ class Promise:
         """Raises, before any slow work, at what could not be done in the end."""
         if path is None:
             raise ValueError("There are no rows to set aside. Give DATA, or calibrate later.")
-        for name in ("set_aside", "false_alarm", "max_error"):
-            if (value := getattr(self, name)) is not None:
-                share(f"--{name.replace('_', '-')}", value)
         if self.max_error is not None and not families_for(task)[0].tempered:
             raise ValueError(f"--max-error counts wrong labels, which --task {task} has not.")
         if self.report is not None:

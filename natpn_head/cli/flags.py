@@ -9,6 +9,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from natpn_head.basics.choices import BACKENDS, check_choice
+from natpn_head.basics.limits import share
+
 TEXT_HELP = (
     'The column of texts or of image paths, or a,b,c for features. [default: "text", "image", or '
     "the columns that the head was fitted on]"
@@ -49,6 +52,15 @@ class Flags:
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
             raise ValueError(f'--decimal {self.decimal} is not valid; use "." or ",".')
+        if self.backend is not None:
+            check_choice("backend", self.backend, BACKENDS)
+
+
+def check_shares(**shares: float | None) -> None:
+    """Raises at any of these flags that was given and is not between 0 and 1."""
+    for name, value in shares.items():
+        if value is not None:
+            share(f"--{name.replace('_', '-')}", value)
 
 
 def with_flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:

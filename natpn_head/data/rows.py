@@ -33,7 +33,8 @@ class Rows:
 
     def sorted_by(self, values: Tensor) -> Self:
         """The rows by rising value. Equal ones keep their order, and sorted ones are not copied."""
-        return self.take(values.argsort(stable=True)) if (values.diff() < 0).any() else self
+        is_sorted = len(values) < 2 or not (values.diff() < 0).any()
+        return self if is_sorted else self.take(values.argsort(stable=True))
 
     def __len__(self) -> int:
         return len(next(iter(self.tensors().values())))
@@ -45,6 +46,8 @@ class Rows:
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         """Joins bundles one after the other, keeping the fields that all of them have."""
+        if len(parts) == 1 and type(parts[0]) is cls:
+            return parts[0]
         columns = [part.tensors() for part in parts]
         shared = [name for name in columns[0] if all(name in other for other in columns)]
         return cls.of({name: join_padded([part[name] for part in columns]) for name in shared})

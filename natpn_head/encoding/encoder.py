@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
@@ -60,6 +60,10 @@ class KnowsNames(Protocol):
 
     def embeds_sentences(self) -> bool:
         """Whether the backbone is known to have been trained for texts of one meaning to lie close."""
+
+
+# `isinstance` takes as long for a protocol as a small layer does for a text.
+_follows = cache(issubclass)
 
 
 @dataclass(frozen=True)
@@ -172,16 +176,18 @@ class Backbone(Encoder):
         return cls(device, dtype, adapter.backbone, kept, unfreezer, **own)
 
     def source(self, inputs: Any, columns: list[str] | None) -> Source:
-        adapter = self.adapter
+        adapter: Any = self.adapter
         if holds_raw_inputs(inputs):
             names = list(named_columns(inputs))
             columns = adapter.columns_read(names) if isinstance(adapter, ChoosesColumns) else None
 
         def place(item: Any) -> Placement | None:
-            return adapter.placement_of(item, True) if adapter.pooling in (None, "none") else None
+            return (
+                self.adapter.placement_of(item, True) if adapter.pooling in (None, "none") else None
+            )
 
-        is_whole = adapter.is_one_object if isinstance(adapter, KnowsWholeInputs) else None
-        judge, unused = adapter if isinstance(adapter, Judge) else None, self._known_unused()
+        is_whole = adapter.is_one_object if _follows(type(adapter), KnowsWholeInputs) else None
+        judge, unused = adapter if _follows(type(adapter), Judge) else None, self._known_unused()
         return Source(inputs, adapter.is_one_input, columns, place, unused, is_whole, judge)
 
     def _known_unused(self) -> set[str]:

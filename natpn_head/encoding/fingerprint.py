@@ -3,14 +3,19 @@
 import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter, is_, methodcaller
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from natpn_head.encoding.batches import raw_bytes
 
 SAMPLED_VALUES = 16
+# By size in bytes. NumPy has no bfloat16.
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 OTHER_WEIGHTS = (
     "The backbone has other weights than the head was fitted on. Restore them, or fit again; to "
     "train the backbone in your own loop, call unfreeze first."
@@ -63,30 +68,57 @@ class SpotCheck:
     """
 
     def __init__(self) -> None:
-        self._known: tuple[list[int], list[Tensor], list[int]] = ([], [], [])
+        self._known: _Survey | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SpotCheck, ()
 
     def __call__(self, module: nn.Module) -> tuple[int, bytes]:
-        tensors = [
-            tensor
-            for inner in all_modules(module)
-            if inner._parameters or inner._buffers
-            for tensor in (*inner._parameters.values(), *inner._buffers.values())
-            if tensor is not None
+        if (known := self._known) is None or not known.is_of(module):
+            known = _Survey(module)
+            # It keeps the tensors alive after a move, which a GPU's memory cannot afford.
+            self._known = known if known.is_on_cpu else None
+        return known.summary()
+
+
+class _Survey:
+    """Where a module's tensors are. One text waits for these checks, so they have no loop in Python."""
+
+    def __init__(self, root: nn.Module) -> None:
+        every: list[Any] = all_modules(root)
+        self._root = root
+        self._holders = [
+            x for own in every for x in (own._modules, own._parameters, own._buffers) if x
         ]
-        addresses, known = [tensor.data_ptr() for tensor in tensors], self._known
-        if addresses != known[0]:
-            real = [i for i, x in enumerate(tensors) if x.is_floating_point() and x.numel()]
-            views = [_three_values(tensors[index]) for index in real]
-            views = [view for view in views if view.device == views[0].device]
-            known = (addresses, views, real)
-            # A view keeps its tensor alive after a move, which a GPU's memory cannot afford.
-            self._known = known if all(view.is_cpu for view in views) else ([], [], [])
-        counted = (tensors[index] for index in known[2])
-        versions = sum(x.data_ptr() + (0 if x.is_inference() else x._version) for x in counted)
-        return versions, bytes(raw_bytes(torch.cat(known[1]))) if known[1] else b""
+        self._held = self._now_held()
+        tensors = [x for x in self._held if isinstance(x, Tensor)]
+        self._tensors = [x for x in tensors if x.is_floating_point() and x.numel()]
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._counted = [x for x in self._tensors if not x.is_inference()]
+        self._views = [
+            _three_values(x) for x in self._tensors if x.device == self._tensors[0].device
+        ]
+        self.is_on_cpu = all(x.is_cpu for x in self._tensors)
+        # Through DLPack, since `numpy()` would forbid the tensor's owner to resize it.
+        as_integers = (x.view(INTEGERS[x.element_size()]) for x in self._views if self.is_on_cpu)
+        self._arrays = list(map(np.from_dlpack, as_integers))
+
+    def _now_held(self) -> list[Any]:
+        return list(chain.from_iterable(map(methodcaller("values"), self._holders)))
+
+    def is_of(self, root: nn.Module) -> bool:
+        """Whether this module still holds the same modules and tensors, in the same memory."""
+        held = self._now_held()
+        is_same = (
+            root is self._root and len(held) == len(self._held) and all(map(is_, held, self._held))
+        )
+        return is_same and self._addresses == list(map(Tensor.data_ptr, self._tensors))
+
+    def summary(self) -> tuple[int, bytes]:
+        versions = sum(self._addresses) + sum(map(attrgetter("_version"), self._counted))
+        if self._arrays:
+            return versions, np.concatenate(self._arrays).tobytes()
+        return versions, bytes(raw_bytes(torch.cat(self._views))) if self._views else b""
 
 
 def _three_values(tensor: Tensor) -> Tensor:

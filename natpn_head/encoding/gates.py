@@ -11,8 +11,8 @@ from natpn_head.data.rows import Reading
 EARLY_EXIT = "early_exit"
 
 # By a layer's index in `Reading.layers`. From that pooled layer of the rows that are still in the
-# batch, a gate gives a mask of those that go on.
-Gates = Mapping[int, Callable[[Tensor], Tensor]]
+# batch, a gate says of each whether it goes on.
+Gates = Mapping[int, Callable[[Tensor], list[bool]]]
 
 
 class Depth(NamedTuple):

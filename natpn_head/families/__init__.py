@@ -1,5 +1,6 @@
 """Target families. A new one is a file and a line in `FAMILIES`."""
 
+from natpn_head.basics.choices import check_choice
 from natpn_head.families.base import Family, Posterior
 from natpn_head.families.bernoulli import BernoulliFamily
 from natpn_head.families.categorical import CategoricalFamily
@@ -31,8 +32,6 @@ FAMILIES = {family.name: family for family in _ALL}
 
 def families_for(task: str, preferred: str = "auto") -> list[type[Family]]:
     """The families that can serve a task; `fit` picks among several by held-out likelihood."""
+    check_choice("task", task, list(dict.fromkeys(family.task for family in FAMILIES.values())))
     found = [family for family in FAMILIES.values() if family.task == task]
-    if not found:
-        tasks = list(dict.fromkeys(family.task for family in FAMILIES.values()))
-        raise ValueError(f"task={task!r} is unknown; use one of {tasks}.")
     return [family for family in found if family.name == preferred] or found

@@ -15,6 +15,8 @@ from natpn_head.calibration import DEFAULT_FALSE_ALARM, sharpened
 from natpn_head.calibration.cascade import Cascade, Exit, answers_where
 from natpn_head.data.rows import Outputs, Reading, Scores
 from natpn_head.encoding.gates import Depth
+from natpn_head.evidence import TERMS
+from natpn_head.evidence.strays import KnownStrays
 from natpn_head.fitting.context import Context, training_modes
 from natpn_head.fitting.fit import Fit
 from natpn_head.fitting.gathering.sample import Sample
@@ -29,6 +31,10 @@ MOST_CHANGED, RISK = 0.005, 0.25
 FEWEST_ROWS = math.ceil(math.log(RISK) / math.log1p(-MOST_CHANGED))
 # No training row shows how many strays a lower bar would let out; benchmarks/exits.py compares bars.
 LEAST_FAMILIARITY = 0.25
+# Higher ones, for an exit that finds rows familiar which the whole head refuses.
+STRICTER = (0.4, 0.6)
+# An exit is asked about every input, so it is kept small.
+SHARES, MOST_CENTRES = {"closeness": 0.5, "vote": 0.5}, 512
 # Tried from the strictest on. All exits share one, since so few changed rows cannot choose two.
 CONFIDENCE_BARS = (1 - torch.logspace(-3, math.log10(0.15), 32)).tolist()
 # As shares of the backbone's work: what asking an exit costs, and the least gain that is worth having.
@@ -46,7 +52,10 @@ class _Candidate:
     network: PosteriorNetwork
     answers: Outputs
     confidence: Tensor
-    least_evidence: Tensor
+    least_evidence: float = math.inf
+
+    def from_familiarity(self, bar: float) -> "_Candidate":
+        return replace(self, least_evidence=float(self.answers.log_evidence.quantile(bar)))
 
     def meets(self, bar: float) -> Tensor:
         return (self.confidence >= bar) & (self.answers.log_evidence >= self.least_evidence)
@@ -60,7 +69,10 @@ def with_exits(fitted: Fit, depths: list[Depth], context: Context) -> tuple[Scor
         return _without_exits(whole, cause)
     places = [(i, x) for i, x in enumerate(depths) if x.block <= DEEPEST * x.blocks]
     candidates = [_candidate(fitted, *place, context) for place in places]
-    choices = [own for count in (1, 2) for own in combinations(candidates, count)]
+    levels = [
+        [x.from_familiarity(bar) for x in candidates] for bar in (LEAST_FAMILIARITY, *STRICTER)
+    ]
+    choices = [own for level in levels for count in (1, 2) for own in combinations(level, count)]
     trials = [(*_lowest_bar(own, whole), own) for own in choices]
     saving, bar, chosen = max(trials, key=lambda trial: trial[0], default=(0.0, 1.0, ()))
     if saving < LEAST_SAVING:
@@ -70,7 +82,7 @@ def with_exits(fitted: Fit, depths: list[Depth], context: Context) -> tuple[Scor
         factor = _matching_factor(own, whole, leaves)
         early = replace(own.answers, estimate=sharpened(own.answers.estimate, factor))
         first = answers_where(leaves, early, first)
-        bars, share = torch.tensor([bar, float(own.least_evidence)]), float(leaves.float().mean())
+        bars, share = torch.tensor([bar, own.least_evidence]), float(leaves.float().mean())
         exits.append(Exit(own.layer, *own.depth[:2], own.network, bars, factor, share))
     return first, Cascade(exits)
 
@@ -93,8 +105,14 @@ def _without_exits(whole: Scores, cause: str) -> tuple[Scores, None]:
 
 
 def _candidate(fitted: Fit, layer: int, depth: Depth, context: Context) -> _Candidate:
-    """Fits the usual head on one layer, with the whole head's folds and on its scale of evidence."""
-    recipe = ClosedForm(_seen_at(fitted.tame, layer, depth.width), fitted.labels, context)
+    """Fits a small head on one layer, with the whole head's folds and on its scale of evidence."""
+    sample = _seen_at(fitted.tame, layer, depth.width)
+    # Its evidence is only compared with a bar, and a radial flow would not change the order.
+    plain = replace(
+        context, settings=replace(context.settings, flow="radial", flow_layers=0, latent_dim=None)
+    )
+    shares = {term.name: 0.0 for term in TERMS if term is not KnownStrays} | SHARES
+    recipe = ClosedForm(sample, fitted.labels, plain, shares=shares, most_centres=MOST_CENTRES)
     with full_products(context.device):
         own = recipe.best(replace(fitted.folds, halves=None))
     least = fitted.held_out.log_evidence.quantile(LEAST_FAMILIARITY)
@@ -105,7 +123,7 @@ def _candidate(fitted: Fit, layer: int, depth: Depth, context: Context) -> _Cand
     answers = Outputs(estimate=estimate, log_evidence=log_evidence, value=estimate.argmax(1))
     confidence = family.confidence(estimate, log_evidence, answers.value)
     assert confidence is not None
-    return _Candidate(layer, depth, network, answers, confidence, least)
+    return _Candidate(layer, depth, network, answers, confidence)
 
 
 def _seen_at(sample: Sample, layer: int, width: int) -> Sample:

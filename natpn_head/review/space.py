@@ -6,11 +6,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from natpn_head.density.clusters import clusters
 from natpn_head.density.latent_map import LatentMap, column_scales, directions, usual_shrinkage
-from natpn_head.density.moments import Moments
+from natpn_head.density.moments import Moments, group_means
 from natpn_head.fitting.gathering.sample import Sample
 
 QUERIES_AT_ONCE = 512
+MOST_COMPARED, CELL_ROWS = 4096, 256
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,26 @@ def nearest(
         distances.append(found.values)
         indices.append(found.indices)
     return torch.cat(distances), torch.cat(indices)
+
+
+def nearest_others(points: Tensor, k: int, keys: Tensor) -> tuple[Tensor, Tensor]:
+    """`nearest` among the points themselves, but for those of an equal key, in linear time.
+
+    Many points are first grouped into cells. The points of a cell are then compared only with the
+    `MOST_COMPARED` that are nearest to its centre.
+    """
+    if len(points) <= MOST_COMPARED:
+        return nearest(points, points, k, (keys, keys))
+    cells = clusters(points, torch.Generator().manual_seed(0), len(points) // CELL_ROWS, rounds=3)
+    sizes, order = cells.bincount(), cells.argsort(stable=True)
+    around = nearest(group_means(points, cells, len(sizes)), points, MOST_COMPARED)[1]
+    distances, indices = [], []
+    for own, others in zip(order.split(sizes.tolist()), around, strict=True):
+        others = torch.cat([own[:MOST_COMPARED], others]).unique()
+        found = nearest(points[own], points[others], k, (keys[own], keys[others]))
+        distances.append(found[0])
+        indices.append(others[found[1]])
+    return torch.cat(distances)[order.argsort()], torch.cat(indices)[order.argsort()]
 
 
 def _points(latent_map: LatentMap, latent: Tensor) -> Tensor:

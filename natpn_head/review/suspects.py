@@ -23,7 +23,7 @@ from natpn_head.layouts.base import plain_locations
 from natpn_head.review.junk import NEIGHBOURS, STRAY_DEVIATIONS, isolation
 from natpn_head.review.label_noise import true_label_chances
 from natpn_head.review.results import Audit, Finding
-from natpn_head.review.space import Space, nearest
+from natpn_head.review.space import Space, nearest_others
 from natpn_head.review.traffic import plain_values
 
 VOTERS, CANDIDATES = 10, 32
@@ -48,8 +48,7 @@ def _of_labels(sample: Sample, labels: Labels, family: Family, context: Context)
     overlaps = []
     if sample.classes:
         overlaps = _overlaps(table.targets[is_judged], outputs.argmax(1)[is_judged], labels.classes)
-        points = Space.of(sample).known
-        neighbours = nearest(points, points, VOTERS, (table.keys, table.keys))
+        neighbours = nearest_others(Space.of(sample).known, VOTERS, table.keys)
         wrong, suggested = _of_classes(sample, outputs, *neighbours)
         # A decoder that is fitted without the labels found so far finds more of the rest.
         if (is_wrong := (wrong > 0.5) & is_judged).any():

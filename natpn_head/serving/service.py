@@ -3,6 +3,7 @@
 import asyncio
 import time
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from fastapi import HTTPException, Request
@@ -81,9 +82,10 @@ class Service:
             return
         inputs = encoder.adapter.made_up_inputs() or ["A text."] * (self.kind.name == "texts")
         # Drift needs a graph of its own in ONNX Runtime, and making that would stall predictions.
-        for verb in (model.drift, model.predict)[not self.options.drift_window :]:
+        verbs = [partial(model.drift, progress=False)] if self.options.drift_window else []
+        for verb in (*verbs, *(member.warm_up for member in model._scorer().members)):
             try:
-                verb(inputs, progress=False)
+                verb(inputs)
             except BackendError:
                 raise
             except (ValueError, RuntimeError):

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 
 import torch
 from torch import Tensor
 
 from natpn_head.basics.precision import full_products
-from natpn_head.calibration.cascade import ANSWERED, Exit, is_accepted
+from natpn_head.calibration.cascade import ANSWERED, Cascade, Exit, is_accepted
 from natpn_head.data.rows import STATISTICS, Outputs, Reading, Scored, Scores
 from natpn_head.data.source import Source
 from natpn_head.encoding.batches import Pass, Pending
@@ -29,34 +30,55 @@ def scored_leaving_early(
         yield from run.watched(map(score, pending_batches(encoder.adapter, source, run)), source)
 
 
-def exit_answers(own: Exit, given: dict[str, Tensor]) -> dict[str, Tensor]:
+def ask_every_head(
+    encoder: Backbone, cascade: Cascade, head: Head, source: Source, run: Pass
+) -> None:
+    """Runs the inputs through every exit, and then through the whole head."""
+    with encoder.reader(run) as reader:
+        for pending in pending_batches(encoder.adapter, source, run):
+            gates = {own.layer: _lets_all_through for own in cascade.exits}
+            statistics, reading = reader.gated(pending, gates)
+            assert reading is not None
+            assert reading.layers is not None
+            head(replace(reading, **statistics))
+            for own in cascade.exits:
+                encoder.quickened(own, _exit_answers)({"pooled": reading.layers[:, own.layer]})
+
+
+def _exit_answers(own: Exit, given: dict[str, Tensor]) -> dict[str, Tensor]:
     """From a "pooled" layer to the exit's answers, and the mask of the rows that "meet" its bars."""
     with full_products(given["pooled"].device):
         answers, meet = own.forward(given["pooled"])
     return answers.tensors() | {"meet": meet}
 
 
+def _lets_all_through(pooled: Tensor) -> list[bool]:
+    """An open gate. A back end that has cut its graph then needs no second, whole one."""
+    return [True] * len(pooled)
+
+
 class _Answers:
     """Gathers a batch's answers as its rows leave. `rows` are the places of those that have not."""
 
     def __init__(self, size: int, device: torch.device) -> None:
-        self.rows, self.device = torch.arange(size, device=device), device
+        self.rows, self._size, self._device = list(range(size)), size, device
         self.fields: dict[str, Tensor] = {}
 
-    def gate(self, step: Step, pooled: Tensor) -> Tensor:
-        found = step({"pooled": pooled.to(self.device)})
-        self.put(found)
-        goes_on = ~found["meet"]
-        self.rows = self.rows[goes_on]
+    def gate(self, step: Step, pooled: Tensor) -> list[bool]:
+        found = step({"pooled": pooled.to(self._device)})
+        goes_on = [not meets for meets in found["meet"].tolist()]
+        if not all(goes_on):
+            self.put(found)
+            self.rows = list(compress(self.rows, goes_on))
         return goes_on
 
     def put(self, found: dict[str, Tensor]) -> None:
-        """Takes answers for all the remaining rows, which a later one may overwrite."""
+        """Takes answers for all the remaining rows. Later ones replace those of rows that go on."""
         for name in ANSWERED:
-            if name in self.fields:
-                self.fields[name][self.rows] = found[name]
-            else:
+            if len(self.rows) == self._size:
                 self.fields[name] = found[name]
+            else:
+                self.fields[name][self.rows] = found[name]
 
 
 def _scored(
@@ -65,21 +87,32 @@ def _scored(
     """One batch's scores. Rows that left, and that the thresholds would refuse, are read again in full."""
     assert state.cascade is not None
     answers, inputs = _Answers(len(pending.rows), encoder.device), pending.inputs()
-    steps = {own.layer: encoder.quickened(own, exit_answers) for own in state.cascade.exits}
+    steps = {own.layer: encoder.quickened(own, _exit_answers) for own in state.cascade.exits}
     gates = {layer: partial(answers.gate, step) for layer, step in steps.items()}
     statistics, rest = reader.gated(pending, gates)
+
+    def with_statistics(reading: Reading) -> Reading:
+        return replace(reading, **{name: x[answers.rows] for name, x in statistics.items()})
+
     if rest is not None:
-        theirs = {name: x[answers.rows] for name, x in statistics.items()}
-        answers.put(head(replace(rest, **theirs)).tensors())
-    outputs = Outputs(**answers.fields)
+        answers.put(head(with_statistics(rest)).tensors())
     if state.shift is not None:
         named = {name: statistics[x] for name, x in STATISTICS.items() if x in statistics}
         with full_products(encoder.device):
-            outputs = replace(outputs, shift=state.shift(named))
-    if len(answers.rows) < len(pending.rows):
-        stands = is_accepted(outputs, state.network.family, state.calibration)
-        if not stands.index_fill_(0, answers.rows, True).all():
-            answers.rows = (~stands).nonzero()[:, 0]
-            reading = reader.whole(pending.take(answers.rows.tolist()))
-            answers.put(state.with_early_answers(head(reading), reading).tensors())
-    return Scored(inputs, Scores(**outputs.tensors(), owners=inputs.indices).map(Tensor.cpu))
+            answers.fields["shift"] = state.shift(named)
+    if refused := sorted(_refused(state, answers) - set(answers.rows)):
+        answers.rows = refused
+        reading = reader.gated(pending.take(refused), dict.fromkeys(gates, _lets_all_through)).rest
+        assert reading is not None
+        answers.put(state.with_early_answers(head(with_statistics(reading)), reading).tensors())
+    return Scored(inputs, Scores(**answers.fields, owners=inputs.indices).map(Tensor.cpu))
+
+
+def _refused(state: FitState, answers: _Answers) -> set[int]:
+    """The places of the rows that the thresholds refuse; or none, if no row that left can be among them."""
+    assert state.cascade is not None
+    least = min(own.bars.tolist()[1] for own in state.cascade.exits)
+    if state.shift is None and state.calibration.accepts_all_from(least):
+        return set()
+    stands = is_accepted(Outputs(**answers.fields), state.network.family, state.calibration)
+    return {row for row, is_safe in enumerate(stands.tolist()) if not is_safe}

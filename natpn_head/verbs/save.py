@@ -4,17 +4,13 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
-import torch
-
 from natpn_head.backends import OnnxBackbone
-from natpn_head.encoding.batches import Pass
 from natpn_head.encoding.encoder import Backbone
 from natpn_head.saving import hub, schema
 from natpn_head.saving.backbone import describe_backbone
 from natpn_head.saving.card import model_card
 from natpn_head.saving.folder import Writer, writing
 from natpn_head.saving.states import describe_head, describe_memory
-from natpn_head.verbs.leaving import exit_answers
 from natpn_head.verbs.scorers import OneScorer, Scorer
 
 
@@ -39,19 +35,13 @@ def push_to_hub(scorer: Scorer, name: str, private: bool, token: str | bool | No
         return push.commit()
 
 
-@torch.no_grad()
 def _export_ahead(scorer: OneScorer) -> None:
     """Stores the graphs that a text head's `predict` needs beyond those of `fit`, for a quick start."""
-    encoder, cascade = scorer.encoder, scorer.state.cascade
-    if not isinstance(encoder, OnnxBackbone) or encoder.shifts_matter() or scorer.staleness:
-        return
-    source, run = scorer.source(encoder.adapter.made_up_inputs()), Pass(32, False, scorer.layout)
-    with suppress(ValueError), warnings.catch_warnings(action="ignore"):  # they need not suit it
-        scorer.score(source, run)
-        for batch in encoder.batches(source, run) if cascade else ():
-            scorer.whole_head()(batch.items)
-            for own in cascade.exits if cascade and batch.items.layers is not None else ():
-                encoder.quickened(own, exit_answers)({"pooled": batch.items.layers[:, own.layer]})
+    encoder = scorer.encoder
+    if isinstance(encoder, OnnxBackbone) and not encoder.shifts_matter() and not scorer.staleness:
+        # Made-up inputs need not suit every model.
+        with suppress(ValueError), warnings.catch_warnings(action="ignore"):
+            scorer.warm_up(encoder.adapter.made_up_inputs())
 
 
 def _describe(scorer: OneScorer, writer: Writer) -> schema.Head | schema.Model:

@@ -26,7 +26,7 @@ from natpn_head.network import NamedNetwork, PosteriorNetwork
 from natpn_head.prediction import Prediction
 from natpn_head.review.traffic import Traffic
 from natpn_head.state import FitState, Staleness
-from natpn_head.verbs.leaving import Head, scored_leaving_early
+from natpn_head.verbs.leaving import Head, ask_every_head, scored_leaving_early
 
 STALE = (
     "The weights were trained since the density was fitted, so it is stale. Call refresh(inputs)."
@@ -161,11 +161,8 @@ class OneScorer(Scorer):
     @torch.no_grad()
     def score(self, source: Source, run: Pass, *columns: Columns) -> Scored:
         statistics = self.state.shift is not None or (run.keyed and self.config.shift_signal)
-        run, encoder, state = (
-            replace(run, layout=self.layout, statistics=statistics),
-            self.encoder,
-            self.state,
-        )
+        run = replace(run, layout=self.layout, statistics=statistics)
+        encoder, state = self.encoder, self.state
         if self.staleness:  # votes rest on remembered latents, so they go when those move
             head: Head = partial(state.score, with_votes=not self.staleness.latents_moved)
         else:
@@ -186,6 +183,18 @@ class OneScorer(Scorer):
         if self.state.memory.sample("evaluate").rests_on_names:  # no baseline could be fitted
             return super().compare(familiar, unfamiliar)
         return compare(self.state, self.context(), familiar, unfamiliar)
+
+    @torch.no_grad()
+    def warm_up(self, inputs: list[Any]) -> None:
+        """Opens each graph that `predict` may need for inputs like these, however deep they go."""
+        self.check_weights(tolerates_stale=True, thorough=False)
+        source, run = (
+            self.source(inputs),
+            Pass(32, False, self.layout, statistics=self.state.shift is not None),
+        )
+        self.score(source, run)
+        if self.state.cascade is not None and isinstance(self.encoder, Backbone):
+            ask_every_head(self.encoder, self.state.cascade, self.whole_head(), source, run)
 
     def whole_head(self) -> Head:
         """The fastest way to compute the `score` of a state that is not stale."""

@@ -55,6 +55,15 @@ class Tokens(nn.Module):
         return self.last(self.first(self.gain * x[:, None]).tanh()[:, 0])
 
 
+def head_session(model):
+    return model._runtime._heads[model._head.network][1]
+
+
+def exported_graph(cache):
+    (path,) = (path for path in cache.iterdir() if "-" not in path.name)
+    return path
+
+
 def error(found, truth):
     return float((found - truth).norm() / (truth - truth.mean(0)).norm())
 
@@ -80,11 +89,11 @@ def test_onnx_answers_as_torch_does_without_running_it(saved):
     calls = count_calls(fast.backbone)
     assert fast.predict(STRANGE).decision == exact.predict(STRANGE).decision
     assert calls == []
-    session = fast._runtime._head[1]
+    session = head_session(fast)
     assert fast.guarantees == exact.guarantees == {"false_alarm": 0.05, "max_error": None}
     assert fast.drift(STRANGE).drifted == exact.drift(STRANGE).drifted
     assert session is not None
-    assert fast._runtime._head[1] is session
+    assert head_session(fast) is session
 
     for model in (fast, exact):
         with pytest.warns(UserWarning, match="voids"):
@@ -201,8 +210,7 @@ def test_a_graph_is_exported_once_but_never_trusted_blindly(tmp_path, monkeypatc
     def embed(backbone):
         found = natpn.attach(backbone, backend="onnx").embed(X)
         assert error(found, natpn.attach(backbone).embed(X)) < 1e-5
-        (path,) = tmp_path.iterdir()
-        return path
+        return exported_graph(tmp_path)
 
     path = embed(Tokens())
     written = path.stat().st_ino
@@ -217,12 +225,13 @@ def test_damage_that_no_checked_row_meets_is_found(tmp_path, monkeypatch):
     monkeypatch.setenv("NATPN_CACHE", str(tmp_path))
     backbone, words = text_model(num_hidden_layers=1), tokenizer()
     natpn.attach(backbone, processor=words, backend="onnx").embed(["tea"])
-    (path,) = tmp_path.iterdir()
+    path = exported_graph(tmp_path)
     onnx.checker.check_model(path)
     row = (
         backbone.embeddings.word_embeddings.weight[words.vocab["comet"]].detach().numpy().tobytes()
     )
-    path.write_bytes(path.read_bytes().replace(row, bytes(len(row))))
+    for stored in tmp_path.iterdir():
+        stored.write_bytes(stored.read_bytes().replace(row, bytes(len(row))))
     fast = natpn.attach(backbone, processor=words, backend="onnx")
     fast.embed(["tea"])
     truth = natpn.attach(backbone, processor=words).embed(["comet"])
@@ -241,7 +250,7 @@ def test_a_failure_of_the_runtime_is_not_taken_for_bad_input(saved, monkeypatch)
     def out_of_memory(*_):
         raise onnxruntime.capi.onnxruntime_pybind11_state.Fail("Failed to allocate memory")
 
-    monkeypatch.setattr(model._runtime._head[1]._session, "run", out_of_memory)
+    monkeypatch.setattr(head_session(model)._session, "run", out_of_memory)
     with pytest.raises(BackendError, match="Failed to allocate memory"):
         model.predict([row])
     monkeypatch.setattr(onnxruntime.InferenceSession, "run", out_of_memory)
@@ -255,7 +264,7 @@ def test_a_session_has_no_more_threads_than_the_process_has_cores(monkeypatch):
         "LOKY_MAX_CPU_COUNT", "1"
     )  # which joblib takes as it does a container's limit
     (model := natpn.attach(Tokens(), backend="onnx")).embed(X)
-    (session,) = model._runtime._sessions.values()
+    ((session,),) = model._runtime._sessions.values()
     assert session._session.get_session_options().intra_op_num_threads == 1
 
 

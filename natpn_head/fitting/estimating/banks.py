@@ -42,6 +42,7 @@ def fit_banks(
     classes: Tensor | None,
     random: Generator,
     latent_share: float | None,
+    most_centres: int = MOST_CENTRES,
 ) -> tuple[list[Fitted], Tensor]:
     """Fits one bank on each mask of rows, and gives them with the weight of each view.
 
@@ -58,7 +59,7 @@ def fit_banks(
     most = min(MAX_ROWS, MAX_NUMBERS // views_of(torch.arange(1)).numel())
     chosen = [_even_share(sample, groups, mask, most, random) for mask in masks]
     # The same number of rows to a centre in every bank: a mean of more rows is nearer to all inputs.
-    centres = min(max(CENTRES_PER_CLASS * (int(groups.max()) + 1), FEWEST_CENTRES), MOST_CENTRES)
+    centres = min(max(CENTRES_PER_CLASS * (int(groups.max()) + 1), FEWEST_CENTRES), most_centres)
     share, unit = centres / max(len(rows) for rows, _ in chosen), sample.is_embedding()
     rank, shrinkage = EMBEDDING if unit else TABLE
     # A table with few rows to a column needs as much as an embedding.
@@ -138,8 +139,9 @@ def _place(
             if len(rows):
                 cells[rows] = count + clusters(joined[rows], random, quota, rounds=2).cpu()
                 count = int(cells[rows].max()) + 1
-        centres = torch.stack([group_means(view, cells, count) for view in w])
-        owners = groups.new_zeros(count).scatter_(0, cells, groups)
+        if count < len(groups):  # else the rows keep their order, on which `_votes` relies
+            centres = torch.stack([group_means(view, cells, count) for view in w])
+            owners = groups.new_zeros(count).scatter_(0, cells, groups)
     squares, ones = (centres * centres).sum(-1)[:, None], w.new_ones(len(w))
     return Bank(whitener, centres, squares, DISTANCE_FLOOR * sizes, 0 * ones, ones), owners
 

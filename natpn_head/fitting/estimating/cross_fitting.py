@@ -13,7 +13,7 @@ from natpn_head.evidence.gaps import Gaps, scores_of
 from natpn_head.evidence.strays import some_strays
 from natpn_head.families import Family
 from natpn_head.fitting.context import Context
-from natpn_head.fitting.estimating.banks import fit_banks
+from natpn_head.fitting.estimating.banks import MOST_CENTRES, fit_banks
 from natpn_head.fitting.estimating.flow import fit_flow, log_budget_of
 from natpn_head.fitting.estimating.shares import shares_of
 from natpn_head.fitting.estimating.weighing import weighed, with_strays_weighed
@@ -67,6 +67,7 @@ def cross_fit(
     decoded: Decoded | None = None,
     shares: Mapping[str, float] | None = None,
     latent_share: float | None = None,
+    most_centres: int = MOST_CENTRES,
 ) -> CrossFit:
     """Fits the encoder. `shares` sets the terms' weights, and `latent_share` the last view's."""
     strata = sample.strata
@@ -74,9 +75,8 @@ def cross_fit(
     by_class = len(strata.unique()) > 1 and (strata.bincount()[strata] >= 3).float().mean() >= 0.5
     classes = strata if by_class and folds.count else None
     decoded = None if classes is None else decoded
-    return _CrossFitter(sample, folds.or_by_row(), classes, context, latent_share).result(
-        decoded, shares
-    )
+    fitter = _CrossFitter(sample, folds.or_by_row(), classes, context, latent_share, most_centres)
+    return fitter.result(decoded, shares)
 
 
 class _CrossFitter:
@@ -89,6 +89,7 @@ class _CrossFitter:
         classes: Tensor | None,
         context: Context,
         latent_share: float | None,
+        most_centres: int,
     ) -> None:
         self.sample, self.folds, self.classes, self.context = sample, folds, classes, context
         self.left_out = [folds.scored_by(fold) for fold in range(max(folds.count, 1))]
@@ -96,7 +97,7 @@ class _CrossFitter:
         masks = [*folds.training()[: folds.count], torch.ones_like(folds.held)]
         masks += [] if classes is None or folds.halves is None else list(folds.halves)
         banks, self.view_shares = fit_banks(
-            sample, folds, masks, classes, context.random, latent_share
+            sample, folds, masks, classes, context.random, latent_share, most_centres
         )
         self.banks, self.halves = banks[: folds.count + 1], banks[folds.count + 1 :]
 

@@ -3,15 +3,17 @@
 import copy
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Generator, Tensor
 
+from natpn_head.data.rows import at_most
 from natpn_head.density.affine import Affine
 from natpn_head.density.latent_map import column_scales, principal_axes
 from natpn_head.families import Family
 from natpn_head.families.devices import targets_on
+from natpn_head.fitting.estimating.shortlists import MANY_CLASSES, Shortlists
 from natpn_head.fitting.gathering.sample import Sample
 from natpn_head.fitting.splitting.folds import Folds
 
@@ -22,6 +24,7 @@ SEARCH_ITERATIONS, FINAL_ITERATIONS, HALF_ITERATIONS = 12, 30, 20
 BLIND_STEPS = 5
 # Rows × width × outputs of one solve; past it the decoder takes a random share of the rows.
 MAX_WORK = 4e10
+CURVATURE_ROWS = 1000
 SHARPENINGS = [2 ** (step / 2) for step in range(-2, 11)]
 
 
@@ -128,6 +131,8 @@ def _fit_stage(
     problem = _Problem(
         family, design.variances, design.rotated[rows], targets[rows], earlier[rows], random
     )
+    if family.strata >= MANY_CLASSES:
+        problem = problem.shortlisted(width)
     held = folds.held & folds.scored & (weights > 0)
     held_rows, held_folds = design.rotated[held], Folds(folds.assignment[held], folds.count)
 
@@ -189,6 +194,14 @@ class _Problem:
     targets: Tensor
     earlier: Tensor
     random: Generator
+    shortlists: Shortlists | None = None
+
+    def shortlisted(self, classes: int) -> "_Problem":
+        """The problem with shortlists for its loss. A few rows stay whole, to measure the curvature."""
+        shortlists = Shortlists.of(self.rotated, self.variances, self.targets, classes)
+        some = at_most(len(self.rotated), CURVATURE_ROWS)
+        rows = {name: getattr(self, name)[some] for name in ("rotated", "targets", "earlier")}
+        return replace(self, shortlists=shortlists, **rows)
 
     def losses(self, outputs: Tensor) -> Tensor:
         return self.family.stage_loss(outputs, self.targets, self.earlier)
@@ -221,8 +234,11 @@ class _Problem:
         def objective() -> Tensor:
             free.grad = None
             coefficients = free * units
-            outputs = _predict(self.rotated, coefficients).flatten(0, 1)
-            losses = self.family.stage_loss(outputs, targets, earlier).view_as(shares)
+            if self.shortlists is None:
+                outputs = _predict(self.rotated, coefficients).flatten(0, 1)
+                losses = self.family.stage_loss(outputs, targets, earlier).view_as(shares)
+            else:
+                losses = self.shortlists.losses(coefficients)
             total = (losses * shares).sum() + 0.5 * penalty * coefficients[:, 1:].square().sum()
             total.backward()
             return total.detach()

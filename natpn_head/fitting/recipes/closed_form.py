@@ -1,6 +1,7 @@
 """The default recipe: convex decoders, and a flow on the gaps of a cross-fitted encoder."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from natpn_head.density.bank import stacked_views
 from natpn_head.evidence import Evidence
 from natpn_head.families import Family
+from natpn_head.fitting.estimating.banks import MOST_CENTRES
 from natpn_head.fitting.estimating.cross_fitting import CrossFit, Decoded, cross_fit
 from natpn_head.fitting.estimating.decoder import Design, fit_decoders, tempered_loss
 from natpn_head.fitting.estimating.ordering import fit_mixing
@@ -36,6 +38,9 @@ FEWEST_ERRORS = 10
 @dataclass(frozen=True)
 class ClosedForm(Recipe):
     uses_votes: bool = True
+    # For a smaller head: the terms' weights in place of the usual ones, and the bank's size.
+    shares: Mapping[str, float] | None = None
+    most_centres: int = MOST_CENTRES
 
     @cached_property
     def _placed(self) -> Sample:
@@ -51,7 +56,10 @@ class ClosedForm(Recipe):
         decoded, first = None, fitted[0]
         if sample.classes and first.final is not None:
             decoded = Decoded(first.outputs, first.final.forward)
-        crossed, candidates = cross_fit(sample, folds, self.context, decoded), []
+        crossed = cross_fit(
+            sample, folds, self.context, decoded, self.shares, None, self.most_centres
+        )
+        candidates = []
         for family, decoders in zip(families, fitted, strict=True):
             decoder, outputs, blend = decoders.final, decoders.outputs[folds.scored], None
             halves, mixing = decoders.halves, None
