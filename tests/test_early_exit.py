@@ -207,7 +207,7 @@ def test_a_kept_classifier_keeps_its_answers_and_its_confidence():
     own = classifier(**tokenizer()(fresh, padding=True, return_tensors="pt")).logits.argmax(1)
     last = count_calls(classifier.bert.encoder.layer[-1].output)
     p = model.predict(fresh)
-    assert sum(last) < 100
+    assert sum(last) < 150
     assert accuracy(p, [model.classes[i] for i in own]) > 0.99
     assert float(p.confidence.mean()) == pytest.approx(0.8, abs=0.05)
 

@@ -96,8 +96,11 @@ class Runtime:
             if not any(goes_on := gate(pooled)):
                 return Gated(statistics, None)
             if not all(goes_on):
-                kept = torch.tensor(goes_on)
-                batch, carried = ({n: x[kept] for n, x in own.items()} for own in (batch, carried))
+                # In NumPy, since PyTorch's threads would then spin, and take the runtime's cores.
+                batch, carried = (
+                    {name: torch.from_numpy(x.numpy()[goes_on]) for name, x in own.items()}
+                    for own in (batch, carried)
+                )
         found = self._run(last, batch | carried)
         _mark_unreadable(found["latent"], batch)
         return Gated(statistics, Reading.of(found))

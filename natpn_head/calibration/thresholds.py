@@ -1,8 +1,9 @@
 """Held-out rows' scores, and the familiarity, decisions and conformal bounds that they give."""
 
 import math
-from typing import Any, Self
+from typing import Any, Self, cast
 
+import numpy as np
 import scipy
 import torch
 from torch import Tensor
@@ -177,13 +178,12 @@ class Calibration(Part):
 
     def decide(self, scores: Outputs, confidence: Tensor | None) -> Tensor:
         """Each row's decision, as an index into `DECISIONS`."""
-        codes: Any = ACCEPT
-        if confidence is not None:
-            codes = torch.where(confidence <= self.floors[2], AMBIGUOUS, codes)
-        if scores.shift is not None:
-            codes = torch.where(scores.shift < self.floors[1], SHIFTED, codes)
-        is_low = _with_class_offsets(scores, self.class_offsets) < self.floors[0]
-        return torch.where(is_low, UNFAMILIAR, codes)
+        given = (scores.log_evidence, scores.estimate, self.class_offsets, scores.shift, confidence)
+        if torch.compiler.is_compiling() or not self.floors.is_cpu:
+            return cast(Tensor, _decisions(torch.where, self.floors, *given))
+        # For one input, NumPy takes a fifth of the time.
+        arrays = (None if x is None else x.numpy(force=True) for x in (self.floors, *given))
+        return torch.from_numpy(_decisions(np.where, *arrays))
 
     def accepts_all_from(self, log_evidence: float) -> bool:
         """Whether so much evidence is enough for any row that is not shifted."""
@@ -232,13 +232,32 @@ def sharpened(estimate: Tensor, factor: float | None) -> Tensor:
     return estimate if factor is None else (factor * estimate).log_softmax(-1)
 
 
-def _with_class_offsets(scores: Outputs, class_offsets: Tensor | None) -> Tensor:
+def _decisions(
+    where: Any,
+    floors: Any,
+    log_evidence: Any,
+    estimate: Any,
+    offsets: Any,
+    shift: Any,
+    confidence: Any,
+) -> Any:
+    """`Calibration.decide` on tensors or on arrays, with the `where` of their library."""
+    codes = ACCEPT if confidence is None else where(confidence <= floors[2], AMBIGUOUS, ACCEPT)
+    codes = codes if shift is None else where(shift < floors[1], SHIFTED, codes)
+    return where(_raised(log_evidence, estimate, offsets) < floors[0], UNFAMILIAR, codes)
+
+
+def _raised(log_evidence: Any, estimate: Any, class_offsets: Any) -> Any:
     """The log evidence, raised for the rows that would be of a rare class."""
     if class_offsets is None:
-        return scores.log_evidence
+        return log_evidence
     # The likeliest class if all were equally common, since a rare one is seldom the prediction.
-    likeliest = (scores.estimate + class_offsets[1]).argmax(-1)
-    return scores.log_evidence + class_offsets[0][likeliest].to(scores.log_evidence.dtype)
+    return log_evidence + class_offsets[0][(estimate + class_offsets[1]).argmax(-1)]
+
+
+def _with_class_offsets(scores: Outputs, class_offsets: Tensor | None) -> Tensor:
+    raised: Tensor = _raised(scores.log_evidence, scores.estimate, class_offsets)
+    return raised.to(scores.log_evidence.dtype)
 
 
 def _per_draw(values: Tensor, rows: Scores) -> float:

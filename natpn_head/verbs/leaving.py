@@ -61,8 +61,10 @@ class _Answers:
     """Gathers a batch's answers as its rows leave. `rows` are the places of those that have not."""
 
     def __init__(self, size: int, device: torch.device) -> None:
-        self.rows, self._size, self._device = list(range(size)), size, device
-        self.fields: dict[str, Tensor] = {}
+        self.rows, self._device = list(range(size)), device
+        self._given: list[dict[str, Tensor]] = []
+        # For each row, the place of its latest answer among all that were given.
+        self._latest, self._count = list(range(size)), 0
 
     def gate(self, step: Step, pooled: Tensor) -> list[bool]:
         found = step({"pooled": pooled.to(self._device)})
@@ -74,11 +76,20 @@ class _Answers:
 
     def put(self, found: dict[str, Tensor]) -> None:
         """Takes answers for all the remaining rows. Later ones replace those of rows that go on."""
-        for name in ANSWERED:
-            if len(self.rows) == self._size:
-                self.fields[name] = found[name]
-            else:
-                self.fields[name][self.rows] = found[name]
+        self._given.append(found)
+        for place, row in enumerate(self.rows, self._count):
+            self._latest[row] = place
+        self._count += len(self.rows)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Each row's latest answer."""
+        if self._count == len(self._latest):
+            return {name: self._given[0][name] for name in ANSWERED}
+        places = torch.tensor(self._latest, device=self._device)
+        return {
+            name: torch.cat([x[name] for x in self._given]).index_select(0, places)
+            for name in ANSWERED
+        }
 
 
 def _scored(
@@ -96,23 +107,26 @@ def _scored(
 
     if rest is not None:
         answers.put(head(with_statistics(rest)).tensors())
+    shift = None
     if state.shift is not None:
         named = {name: statistics[x] for name, x in STATISTICS.items() if x in statistics}
         with full_products(encoder.device):
-            answers.fields["shift"] = state.shift(named)
-    if refused := sorted(_refused(state, answers) - set(answers.rows)):
+            shift = state.shift(named)
+    scores = Scores(**answers.tensors(), shift=shift, owners=inputs.indices)
+    if refused := sorted(_refused(state, scores) - set(answers.rows)):
         answers.rows = refused
         reading = reader.gated(pending.take(refused), dict.fromkeys(gates, _lets_all_through)).rest
         assert reading is not None
         answers.put(state.with_early_answers(head(with_statistics(reading)), reading).tensors())
-    return Scored(inputs, Scores(**answers.fields, owners=inputs.indices).map(Tensor.cpu))
+        scores = replace(scores, **answers.tensors())
+    return Scored(inputs, scores.map(Tensor.cpu))
 
 
-def _refused(state: FitState, answers: _Answers) -> set[int]:
+def _refused(state: FitState, answers: Outputs) -> set[int]:
     """The places of the rows that the thresholds refuse; or none, if no row that left can be among them."""
     assert state.cascade is not None
     least = min(own.bars.tolist()[1] for own in state.cascade.exits)
     if state.shift is None and state.calibration.accepts_all_from(least):
         return set()
-    stands = is_accepted(Outputs(**answers.fields), state.network.family, state.calibration)
+    stands = is_accepted(answers, state.network.family, state.calibration)
     return {row for row, is_safe in enumerate(stands.tolist()) if not is_safe}
