@@ -77,6 +77,7 @@ nav:
       - format.md
       - serving.md
       - speed.md
+      - early-exit.md
       - onnx.md
       - ray.md
   - How it works:

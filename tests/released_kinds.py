@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import torch
 import transformers
+from answerers import attached
 from parts import part, parts, timm_model
 from samples import TOPICS, blobs, sentences, task_data, text_model, tokenizer
 
@@ -140,6 +141,39 @@ def joined_models(rows):
     return natpn.ensemble(members).calibrate(*rows(40, 2))
 
 
+def names_alone(rows):
+    return text_backbone().fit(rows(60, 0)[0], names=NAMES)
+
+
+def names_and_rows(count):
+    return lambda rows: text_backbone().fit(*rows(count, 0), names=NAMES).calibrate(*rows(40, 1))
+
+
+def grades(count, seed):
+    x, y = task_data("ordinal", count, 4, seed)
+    return x, [GRADES[grade] for grade in y]
+
+
+def verdicts(count, seed):
+    """Texts for a model that answers, with every third answer judged wrong."""
+    return texts(count, seed)[0], [row % 3 > 0 for row in range(count)]
+
+
+def numbered(count, seed):
+    return texts(count, seed)[0], [row % 3 for row in range(count)]
+
+
+def with_exits(rows):
+    backbone = text_model(hidden_size=8, num_hidden_layers=3, intermediate_size=8)
+    topics = torch.randn(4, 8).repeat_interleave(8, 0)
+    backbone.embeddings.word_embeddings.weight.data[5:37] = topics + 0.3 * torch.randn(32, 8)
+    model = natpn.attach(backbone, processor=tokenizer(), early_exit=True).fit(*rows(400, 0))
+    assert model.exits
+    return model.calibrate(*rows(60, 1), max_error=0.1)
+
+
+NAMES = {"food": "bread soup", "sport": "ball goal", "money": "bank loan"}
+GRADES = ["low", "medium", "high"]
 KINDS = {
     "direction": Kind(directions, calibrated(lambda: NatPNHead("direction"))),
     "anomaly-features": Kind(unlabelled(features), calibrated(lambda: NatPNHead("anomaly"))),
@@ -171,6 +205,22 @@ KINDS = {
     "pixels": Kind(masks, plainly(picture_backbone, 12)),
     "sounds": Kind(sounds, plainly(sound_backbone)),
 }
+SINCE_FORMAT_3 = {
+    "names": Kind(texts, names_alone),
+    "names-few-rows": Kind(texts, names_and_rows(6)),
+    "names-rows": Kind(texts, names_and_rows(40)),
+    "grades": Kind(grades, calibrated(lambda: NatPNHead("ordinal", order=GRADES))),
+    "kept-verified": Kind(
+        numbered,
+        plainly(lambda: text_backbone("ForSequenceClassification", keep_classifier=True), 60),
+    ),
+    "answers-generated": Kind(verdicts, calibrated(lambda: attached("gpt2", hidden_size=8))),
+    "answers-entities": Kind(
+        unlabelled(texts), plainly(lambda: attached("entities", hidden_size=8))
+    ),
+    "early-exit": Kind(texts, with_exits),
+}
+KINDS |= SINCE_FORMAT_3
 
 
 def answers_of_kind(model, name):
@@ -183,6 +233,9 @@ def answers_of_kind(model, name):
     if p.classes:
         found["probs"] = p.probs
         said += [list(p.value), p.label_sets(0.8)]
+    elif model.task == "answers":
+        found |= {"confidence": p.confidence, "items": p.items.confidence}
+        said += [list(p.value)]
     elif model.task != "anomaly":
         found |= dict(zip(["value", "low", "high"], [p.value, *p.interval(0.8)], strict=True))
     if p.mask is not None:

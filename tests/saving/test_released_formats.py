@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 import torch
 from parts import part
-from released_kinds import KINDS, answers_of_kind
+from released_kinds import KINDS, SINCE_FORMAT_3, answers_of_kind
 from safetensors.torch import load_file
-from samples import QUIET, TASKS, answers_of, sentences, text_model, tokenizer
+from samples import QUIET, answers_of, sentences, text_model, tokenizer
 
 import natpn_head as natpn
+from natpn_head.basics.choices import TASKS
+from natpn_head.saving.schema import FORMAT_VERSION
 
 ROOT = Path(__file__).parents[1] / "fixtures"
 FIXTURES = sorted(ROOT.glob("format-*/*.json"))
@@ -20,16 +22,19 @@ every_fixture = pytest.mark.parametrize(
 )
 
 
-def test_every_released_task_has_a_fixture():
-    saved = {json.loads(x.read_text())["task"] for x in ROOT.glob("format-2/*/natpn_config.json")}
-    assert saved == {*TASKS, "direction", "anomaly"} - {"ordinal"}
+def test_every_task_has_a_fixture_in_the_present_format():
+    manifests = ROOT.glob(f"format-{FORMAT_VERSION}/*/natpn_config.json")
+    assert {json.loads(x.read_text())["task"] for x in manifests} == set(TASKS)
 
 
-@pytest.mark.parametrize("name", KINDS)
-def test_every_released_kind_of_head_answers_as_it_did_and_can_learn(name, tmp_path):
-    model = natpn.load(ROOT / "format-2" / name)
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [*((2, name) for name in KINDS if name not in SINCE_FORMAT_3), *((3, name) for name in KINDS)],
+)
+def test_every_released_kind_of_head_answers_as_it_did_and_can_learn(version, name, tmp_path):
+    model = natpn.load(ROOT / f"format-{version}" / name)
     found = answers_of_kind(model, name)
-    recorded = load_file(ROOT / "format-2" / f"{name}.answers.safetensors")
+    recorded = load_file(ROOT / f"format-{version}" / f"{name}.answers.safetensors")
     # Processors round sums differently, and a log density is a difference of large ones.
     for own in {"log_evidence", "anomaly_map"} & set(recorded):
         torch.testing.assert_close(found[own], recorded.pop(own), rtol=0.02, atol=0.1)
@@ -81,14 +86,15 @@ def test_a_released_head_predicts_as_it_did_and_can_learn(fixture):
         assert model.predict(expected["inputs"]).to_records() != p.to_records()
 
 
-def test_a_released_anomaly_head_gives_its_recorded_maps_and_can_learn():
+@pytest.mark.parametrize("folder", ["format-2", "format-3"])
+def test_a_released_anomaly_head_gives_its_recorded_maps_and_can_learn(folder):
     model, pictures = (
-        natpn.load(ROOT / "format-2" / "anomaly"),
+        natpn.load(ROOT / folder / "anomaly"),
         [part(50, (24, 16), x) for x in (None, (0.7, 0.3))],
     )
     p, recorded = (
         model.predict(pictures),
-        load_file(ROOT / "format-2" / "anomaly.answers.safetensors"),
+        load_file(ROOT / folder / "anomaly.answers.safetensors"),
     )
     torch.testing.assert_close(p.log_evidence, recorded["log_evidence"], rtol=0.02, atol=0.1)
     torch.testing.assert_close(
@@ -98,7 +104,7 @@ def test_a_released_anomaly_head_gives_its_recorded_maps_and_can_learn():
 
 
 @pytest.mark.parametrize(
-    ("version", "fitted_again"), [(1, False), (1, True), (2, False), (2, True)]
+    ("version", "fitted_again"), [(1, False), (1, True), (2, False), (2, True), (3, False)]
 )
 def test_a_released_state_dict_loads(version, fitted_again):
     model = natpn.load(ROOT / f"format-{version}" / "text")
