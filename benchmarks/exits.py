@@ -4,6 +4,7 @@ speed.py runs `costs`, on test splits. Run alone, this compares bars of familiar
 """
 
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from natpn_head.encoding.gates import EARLY_EXIT, Depth, Gated, Gates
 from natpn_head.fitting import exits
 
 SPLITS, FALSE_ALARM = 100, 0.05
-# With a `max_error` that is under each one's error rate, and can be proved.
+# Each with its `max_error`.
 TASKS = {
     "MiniLM, Banking77": (Task(MAIN, "minilm", "banking77", 50), 0.02),
     "MiniLM, CLINC150": (Task(MAIN, "minilm", "clinc150", against=("out_of_scope",)), 0.02),
@@ -71,11 +72,17 @@ class ReplayWithGates(Replay):
         return Gated({}, rest)
 
 
-def with_exits(data: Path, task: Task | TrainingTask, split: Split) -> natpn.NatPNModel:
-    real = attached(data, task.backbone)
+@cache
+def depths_of(data: Path, backbone: str, corpus: str) -> list[Depth]:
+    real = attached(data, backbone)
     real._adapter.plan[EARLY_EXIT] = True
-    real.embed(inputs_of(rows_of(data, task.backbone, task.corpus)[:2]), progress=False)
-    model = natpn.NatPNModel(ReplayWithGates(split, real._adapter.depths()), "classification", None)
+    real.embed(inputs_of(rows_of(data, backbone, corpus)[:2]), progress=False)
+    return real._adapter.depths()
+
+
+def with_exits(data: Path, task: Task | TrainingTask, split: Split) -> natpn.NatPNModel:
+    adapter = ReplayWithGates(split, depths_of(data, task.backbone, task.corpus))
+    model = natpn.NatPNModel(adapter, "classification", None)
     return model.fit(flat(split.train), split.labels, batch_size=512, progress=False)
 
 

@@ -87,7 +87,8 @@ class Runtime:
     def read_gated(self, adapter: Adapter, rows: list[Encoded], run: Pass, gates: Gates) -> Gated:
         """Runs the backbone's stages, each on the rows that the gates before it let through."""
         batch, (*stages, last) = self._prepared(adapter, rows, run, tuple(gates))
-        statistics, carried = {}, {}
+        statistics: Tensors = {}
+        carried: Tensors = {}
         for stage, gate in zip(stages, gates.values(), strict=True):
             found = self._run(stage, batch | carried)
             statistics |= {name: found.pop(name) for name in STATISTICS.values() if name in found}

@@ -63,7 +63,7 @@ class KnowsNames(Protocol):
 
 
 # `isinstance` takes as long for a protocol as a small layer does for a text.
-_follows = cache(issubclass)
+_follows: Callable[[type, type], bool] = cache(issubclass)
 
 
 @dataclass(frozen=True)

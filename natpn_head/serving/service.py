@@ -82,8 +82,8 @@ class Service:
             return
         inputs = encoder.adapter.made_up_inputs() or ["A text."] * (self.kind.name == "texts")
         # Drift needs a graph of its own in ONNX Runtime, and making that would stall predictions.
-        verbs = [partial(model.drift, progress=False)] if self.options.drift_window else []
-        for verb in (*verbs, *(member.warm_up for member in model._scorer().members)):
+        verbs: list[Any] = [partial(model.drift, progress=False)] * bool(self.options.drift_window)
+        for verb in verbs + [member.warm_up for member in model._scorer().members]:
             try:
                 verb(inputs)
             except BackendError:
