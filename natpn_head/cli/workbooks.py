@@ -21,13 +21,13 @@ def read_workbook(file: DataFile, wanted: list[str]) -> Iterator[Record]:
             contents.seek(0)
             book = calamine.load_workbook(contents)
         shown = (x for x in book.sheets_metadata if x.visible == calamine.SheetVisibleEnum.Visible)
-        sheets = [book.get_sheet_by_name(sheet.name) for sheet in shown]
+        merges = dict(_with_merges(book, sheet.name) for sheet in shown)
     except (calamine.CalamineError, zipfile.BadZipFile) as error:
         raise ValueError(
             f"{file.name} cannot be read as a workbook ({error}). It is damaged or has a password; "
             "save it again as .xlsx, without one."
         ) from error
-    sheet, header = _find_table(file.name, sheets, wanted)
+    sheet, header = _find_table(file.name, list(merges), wanted)
     name, rows = f"{file.name}, sheet {sheet.name}", sheet.to_python(skip_empty_area=False)
     rows = [[int(x) if type(x) is float and x.is_integer() else x for x in row] for row in rows]
     used = [at for at, x in enumerate(rows[header]) if folded(str(x)) in map(folded, wanted)]
@@ -35,12 +35,21 @@ def read_workbook(file: DataFile, wanted: list[str]) -> Iterator[Record]:
     cells = (cell for row in rows[header:] for at in used for cell in row[at : at + 1])
     if any(isinstance(x, ErrorCell) or (x == "" and not is_checked) for x in cells):
         warn(f"{name} has cells without a value, which may be failed or uncomputed formulas.")
-    for (top, column), (bottom, _) in sheet.merged_cell_ranges or []:
+    for (top, column), (bottom, _) in merges[sheet]:
         for row in rows[top + 1 : bottom + 1]:
             if not all(map(is_blank, row)):
                 row[column : column + 1] = rows[top][column : column + 1]
     placed = ((f"{name}, row {n}", row) for n, row in enumerate(rows[header:], header + 1))
     yield from tables.records_of(placed, "Give every column a name.")
+
+
+def _with_merges(book: Any, title: str) -> tuple[Any, list[Any]]:
+    """A sheet, and its ranges of merged cells. In an .ods file calamine can find none."""
+    try:
+        sheet = book.get_sheet_by_name(title, load_merged_cells=True)
+    except require("python_calamine", "excel").MergedCellsNotSupported:
+        return book.get_sheet_by_name(title, load_merged_cells=False), []
+    return sheet, sheet.merged_cell_ranges
 
 
 def _find_table(name: str, sheets: list[Any], wanted: list[str]) -> tuple[Any, int]:
