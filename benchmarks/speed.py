@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -57,15 +58,18 @@ def mean_seconds(runs: dict[Any, Run], turns: list[list[Any]]) -> dict[Any, floa
 
 
 def deciding(backbone: str, rows: dict[str, Any]) -> dict[tuple[str, bool], Run]:
-    """A calibrated head's `predict` on every back end, without and with early exits."""
+    """A calibrated head's `predict` on every back end, without and with early exits.
+
+    Each head is fitted in the precision that it answers in.
+    """
     runs = {}
-    for early_exit in (False, True):
-        fitted = natpn.attach(backbone, backend="onnx", early_exit=early_exit)
+    for early_exit, backends in product((False, True), (("onnx", "torch"), ("onnx-int8",))):
+        fitted = natpn.attach(backbone, backend=backends[0], early_exit=early_exit)
         fitted.fit(*rows["training"], **QUIET)
-        print(backbone, fitted.exits, flush=True)
+        print(backbone, backends[0], fitted.exits, flush=True)
         with tempfile.TemporaryDirectory() as folder:
             fitted.save_pretrained(folder)
-            for backend in BACKENDS:
+            for backend in backends:
                 model = natpn.load(folder, backend=backend).calibrate(rows["calibration"], **QUIET)
                 runs[backend, early_exit] = lambda x, own=model: own.predict(x, **QUIET).decision
     return runs

@@ -78,9 +78,8 @@ _UNROUNDED = _Unrounded()
 @contextmanager
 def full_products(device: torch.device = CPU) -> Iterator[None]:
     """No autocast and no TF32: squared distances cancel, and 10 bits would leave only noise."""
-    if (
-        torch.compiler.is_compiling()
-    ):  # an exporter cannot trace a lock, and its graph is in float32
+    # An exporter cannot trace a lock, and its graph is in float32.
+    if torch.compiler.is_compiling():
         yield
         return
     is_cast = torch.is_autocast_enabled(device.type)

@@ -69,14 +69,9 @@ class BetaNegativeBinomial(CountPredictive, distributions.Distribution):
         wide = np.where(swap, b, r)[..., None], np.where(swap, a, y)[..., None]
         log_odds, weights = _beta_nodes(*narrow)
         if above:
-            return np.asarray(
-                (weights * scipy.special.betainc(*wide[::-1], scipy.special.expit(-log_odds))).sum(
-                    -1
-                )
-            )
-        return np.asarray(
-            (weights * scipy.special.betainc(*wide, scipy.special.expit(log_odds))).sum(-1)
-        )
+            wide, log_odds = wide[::-1], -log_odds
+        masses = scipy.special.betainc(*wide, scipy.special.expit(log_odds))
+        return np.asarray((weights * masses).sum(-1))
 
     @cached_property
     def _arrays(self) -> list[np.ndarray]:
