@@ -100,7 +100,7 @@ def _cut_arguments(
     def cut(key: int | str, value: Any) -> Any:
         if value is None or key in shared:
             return value
-        return _each_batch(value, passage.size, lambda x: x[rows.to(x.device)])
+        return _each_batch(value, passage.size, lambda x: x.index_select(0, rows.to(x.device)))
 
     return tuple(map(cut, range(len(args)), args)), {n: cut(n, x) for n, x in kwargs.items()}
 
@@ -133,7 +133,7 @@ def _through_gate(passage: Passage, goes_on: list[bool], output: Any) -> Any:
     passage.rows = kept if passage.rows is None else passage.rows[kept]
     if listening.mask is not None:
         listening.mask = listening.mask[kept.to(listening.mask.device)]
-    return _each_batch(output, len(goes_on), lambda x: x[kept.to(x.device)])
+    return _each_batch(output, len(goes_on), lambda x: x.index_select(0, kept.to(x.device)))
 
 
 def _each_batch(value: Any, size: int, change: Callable[[Tensor], Tensor]) -> Any:

@@ -62,18 +62,22 @@ class Predictor(nn.Module, ABC):
         """
         return self._scorer().guarantees()
 
-    def predict(self, inputs: Any, *, batch_size: int = 32, progress: bool = True) -> Prediction:
+    def predict(
+        self, inputs: Any, *, batch_size: int | None = None, progress: bool = True
+    ) -> Prediction:
         """Gives one row per input, in order, without gradients.
 
         Args:
             inputs: One input, or a list, array, frame, data set or loader of them.
-            batch_size: Inputs per pass of the backbone.
+            batch_size: The most inputs per pass of the backbone. The default of `predict` is 32,
+                or on a CPU as many short texts as make 2,048 tokens.
             progress: Whether to show a progress bar on standard error.
 
         >>> head.predict([[3, 3, 3, 3], [30, -30, 30, -30]]).decision
         ['accept', 'unfamiliar']
         """
-        return predict(self._scorer(), inputs, Pass(batch_size, progress))
+        run = Pass(32 if batch_size is None else batch_size, progress, fills=batch_size is None)
+        return predict(self._scorer(), inputs, run)
 
     def calibrate(
         self,

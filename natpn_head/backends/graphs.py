@@ -123,11 +123,18 @@ def _checked_graph(
             programs = (
                 program_of(adapter, read, example, adapter.free_dimensions, n) for n in OPSETS
             )
-            graphs = (bytes(program.model_proto.SerializeToString()) for program in programs)
+            graphs = map(_streamlined, programs)
             if (graph := next((x for x in graphs if _is_right(x, checks)), None)) is None:
                 raise ExportError("fails in ONNX Runtime, or gives other latents there")
             store(name, graph)
     return graph, [batched([row]) for row in probes]
+
+
+def _streamlined(program: Any) -> bytes:
+    from natpn_head.backends.attention import fold_heads_into_attention
+
+    fold_heads_into_attention(model := program.model_proto)
+    return bytes(model.SerializeToString())
 
 
 def _in_int8(adapter: Adapter, graph: bytes, probes: list[Tensors]) -> bytes:

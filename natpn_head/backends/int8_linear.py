@@ -20,6 +20,8 @@ from natpn_head.backends.sessions import Tensors
 LARGEST_WEIGHT = 64
 # Smaller layers are no faster in integers.
 FEWEST_WEIGHTS = 4096
+# From this opset on, `QuantizeLinear` takes a scale per token, which spares a division.
+BLOCKS_OPSET = 21
 CONTRIB = "com.microsoft"
 PLAIN_GEMM = {"alpha": 1, "beta": 1, "transA": 0}
 
@@ -116,9 +118,9 @@ def _rewrite(
         graph.initializer.append(numpy_helper.from_array(np.asarray(value, dtype), name))
         return name
 
-    def step(kind: str, *inputs: str, output: str = "", domain: str = "") -> str:
+    def step(kind: str, *inputs: str, output: str = "", **options: Any) -> str:
         output = output or f"int8 value {len(nodes)}"
-        nodes.append(helper.make_node(kind, inputs, [output], output, domain=domain))
+        nodes.append(helper.make_node(kind, inputs, [output], output, **options))
         return output
 
     @cache  # layers that share weights also share the rounded ones
@@ -134,7 +136,17 @@ def _rewrite(
             constants.append((constant((matrix / scales).round(), np.int8), constant(scales)))
         return constant(1 / moved), constants
 
-    last, unit, zero = constant([-1], np.int64), constant(1 / 127), constant(128, np.uint8)
+    def in_integers(tokens: str, width: int) -> tuple[str, str]:
+        """The tokens as integers, and each one's scale."""
+        scale = step("Mul", step("ReduceMax", step("Abs", tokens), last), unit)
+        if not has_blocks:
+            return step("QuantizeLinear", step("Div", tokens, scale), one, zero), scale
+        zeros = step("Expand", zero, step("Shape", scale))
+        return step("QuantizeLinear", tokens, scale, zeros, axis=-1, block_size=width), scale
+
+    has_blocks = any(not x.domain and x.version >= BLOCKS_OPSET for x in model.opset_import)
+    last, zero = constant([-1], np.int64), constant(128, np.uint8)
+    one, unit = constant(1), constant(1 / 127)
     firsts = {group[0].output[0]: name for name, group in layers.items()}
     replaced = {node.output[0] for group in layers.values() for node in group}
     for node in graph.node:
@@ -143,13 +155,11 @@ def _rewrite(
         if (name := firsts.get(node.output[0])) is None:
             continue
         factors, constants = rounded(_weights_of(layers[name]))
-        smooth = step("Mul", name, factors)
-        largest = step("ReduceMax", step("Abs", smooth), last)
-        integers = step("QuantizeLinear", step("Div", smooth, largest), unit, zero)
+        integers, scale = in_integers(step("Mul", name, factors), weights[node.input[1]].dims[0])
         for layer, (matrix, scales) in zip(layers[name], constants, strict=True):
-            inputs = (integers, matrix, unit, scales, zero)
+            inputs = (integers, matrix, one, scales, zero)
             product = step("MatMulIntegerToFloat", *inputs, domain=CONTRIB)
-            step("Mul", product, largest, output=layer.output[0])
+            step("Mul", product, scale, output=layer.output[0])
     graph.ClearField("node")
     graph.node.extend(nodes)
     if all(known.domain != CONTRIB for known in model.opset_import):

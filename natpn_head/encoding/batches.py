@@ -23,6 +23,8 @@ from natpn_head.layouts import WHOLE, Layout
 T = TypeVar("T")
 Counted = TypeVar("Counted", Batch, Scored)
 MOST_THREADS = 8
+# With fewer tokens in a batch, a CPU spends much of its time on the steps that every pass repeats.
+FULL_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,8 @@ class Pass:
     """The settings of one pass over some inputs.
 
     `keyed` asks for a hash of each input, and `statistics` for those of the shift signal. `team` is
-    the processes that share the inputs.
+    the processes that share the inputs. With `fills`, a batch of short texts on a CPU may outgrow
+    `batch_size`, up to `FULL_TOKENS`.
     """
 
     batch_size: int
@@ -40,6 +43,7 @@ class Pass:
     statistics: bool = False
     cache_dir: Path | None = None
     team: Team = ALONE
+    fills: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.batch_size, Integral) or self.batch_size < 1:
@@ -117,7 +121,9 @@ def encoded_batches(adapter: Adapter, source: Source, run: Pass) -> Iterator[Pen
         run.layout.prepare(adapter, max(window.rows[:8], key=lambda row: row.size))
         is_on_cpu = len(window.rows) > 1 and adapter.placement()[0].type == "cpu"
         padding = adapter._cpu_padding if is_on_cpu else math.inf
-        yield from map(window.take, similar_rows(adapter, window.rows, run.batch_size, padding))
+        room = FULL_TOKENS if run.fills and padding < math.inf else 0
+        batches = similar_rows(adapter, window.rows, run.batch_size, padding, room)
+        yield from map(window.take, batches)
 
 
 def encode_rows(
@@ -154,18 +160,26 @@ def _encode_on_threads(
 
 
 def similar_rows(
-    adapter: Adapter, rows: Sequence[Encoded], most: int, most_padding: float = math.inf
+    adapter: Adapter,
+    rows: Sequence[Encoded],
+    most: int,
+    most_padding: float = math.inf,
+    room: int = 0,
 ) -> list[list[int]]:
-    """Sorts rows into batches of at most `most` that need little padding, and gives their indices."""
+    """Sorts rows into batches that need little padding, and gives their indices.
+
+    A batch has more than `most` rows only while it has `room` for their tokens.
+    """
     lengths = [row.size / len(row.tensors) for row in rows]
     kinds: dict[str, list[int]] = {}
     for index in sorted(range(len(rows)), key=lengths.__getitem__):
         kinds.setdefault(repr(adapter.batch_key(rows[index])), []).append(index)
     batches: list[list[int]] = []
     for kind in kinds.values():
-        count, real = most, 0.0
+        count, real = 0, 0.0
         for index in kind:
-            if count == most or count * lengths[index] - real > most_padding:
+            is_full = count >= most and (count + 1) * max(lengths[index], 1) > room
+            if not count or is_full or count * lengths[index] - real > most_padding:
                 batches.append([])
                 count, real = 0, 0.0
             batches[-1].append(index)
