@@ -23,7 +23,8 @@ from tables import markdown
 
 import natpn_head as natpn
 
-CLIENTS, SECONDS, SCRAPE_SECONDS, PATIENCE = 32, 40, 15, 120
+# A server tests for drift once a minute, so a minute has that test's true share.
+CLIENTS, SECONDS, SCRAPE_SECONDS, PATIENCE = 32, 60, 15, 120
 COMPARED = ("confidence", "familiarity")
 
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from natpn_head.serving.answers import Answer, Question
 
@@ -21,7 +22,7 @@ class Batcher:
     def __init__(self, work: Work, max_inputs: int, max_bytes: int) -> None:
         self._work, self._max_inputs, self._max_bytes = work, max_inputs, max_bytes
         self._waiting: dict[Reply, Question] = {}
-        self._arrival = asyncio.Event()
+        self._wanted, self._has_wanted = 1, asyncio.Event()
         self.inputs = self._bytes = 0
         self.thread = ThreadPoolExecutor(1, "natpn-predict")
 
@@ -34,7 +35,8 @@ class Batcher:
         self._waiting[reply] = question
         self.inputs += len(question.inputs)
         self._bytes += question.size
-        self._arrival.set()
+        if len(self._waiting) >= self._wanted:
+            self._has_wanted.set()
         return reply
 
     def withdraw(self, reply: Reply) -> None:
@@ -60,13 +62,19 @@ class Batcher:
 
         Without the second wait, many clients would split into small rounds that alternate.
         """
-        while not self._waiting:
-            self._arrival.clear()
-            await self._arrival.wait()
+        await self._until_waiting(1)
         seen = 0
         while seen < len(self._waiting) < expected and self.inputs < ROUND_INPUTS:
             seen = len(self._waiting)
-            await asyncio.sleep(LULL_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LULL_SECONDS):
+                    await self._until_waiting(expected)
+
+    async def _until_waiting(self, count: int) -> None:
+        self._wanted = count
+        while len(self._waiting) < count:
+            self._has_wanted.clear()
+            await self._has_wanted.wait()
 
     def _take(self) -> dict[Reply, Question]:
         """Removes the oldest questions from the queue, enough for one round."""

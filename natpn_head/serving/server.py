@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -60,6 +61,7 @@ def build_server(service: Service, training: Mapping[str, Any] | None = None) ->
     service.batcher.thread.submit(service.warm_up).result()
     config = uvicorn.Config(
         build_app(service, training or {}),
+        http="natpn_head.serving.parser:LimitedHeaders" if find_spec("httptools") else "h11",
         log_level="warning",
         access_log=False,
         lifespan="on",

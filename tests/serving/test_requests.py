@@ -39,6 +39,15 @@ def test_requests_that_wait_together_are_one_batch(serve, hold, head, rows):
     assert (client.metric("batch_inputs_count"), client.metric("batch_inputs_sum")) == (2, 21)
 
 
+def test_endless_headers_are_refused_and_many_short_ones_are_not(serve, head, rows):
+    client = serve(head)
+    with socket.create_connection(("127.0.0.1", client.base_url.port), timeout=60) as line:
+        line.sendall(b"POST /predict HTTP/1.1\r\nCookie: ".ljust(64 * 1024 + 1, b"x"))
+        assert b"headers are over the limit of 65,536 bytes" in line.makefile("rb").read()
+    for _ in range(10):
+        assert client.get("/health", headers={"Cookie": "x" * 20_000}).status_code == 200
+
+
 def test_a_full_queue_refuses_at_once(serve, hold, head, rows):
     client, gate = serve(head, max_queue=4), hold(head, "predict")
     accepted = [client.ask_later(rows[:1])]
