@@ -19,14 +19,16 @@ def clouds(classes, rows, width=32, seed=0, gap=1.2):
     return centres[labels] + torch.randn(rows, width, generator=random), labels
 
 
-def test_a_shortlist_that_leaves_one_class_out_gives_the_exact_loss():
-    x, y = clouds(LISTED + 1, 1000)
-    coefficients = torch.randn(2, 33, LISTED + 1)
+def test_a_shortlist_that_leaves_one_class_out_gives_the_exact_loss_and_gradient():
+    x, y = clouds(LISTED + 1, 2000)
+    coefficients = torch.randn(2, 33, LISTED + 1, requires_grad=True)
     found = Shortlists.of(x, x.var(0), y, LISTED + 1).losses(coefficients)
     truth = [
         functional.cross_entropy(own[0] + x @ own[1:], y, reduction="none") for own in coefficients
     ]
     torch.testing.assert_close(found, torch.stack(truth), atol=1e-3, rtol=1e-4)
+    slopes = [torch.autograd.grad(own.sum(), coefficients) for own in (found, sum(truth))]
+    torch.testing.assert_close(*slopes, atol=1e-2, rtol=1e-3)
 
 
 def test_a_decoder_on_shortlists_is_as_good_as_one_on_all_classes(monkeypatch):

@@ -6,7 +6,7 @@ rows are most like. The other classes' mean stands for all of them.
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from torch.nn import functional
 from natpn_head.density.latent_map import directions
 from natpn_head.density.moments import group_means
 
-BLOCK_ROWS, LISTED = 64, 192
+BLOCK_ROWS, LISTED, BLOCKS_AT_ONCE = 64, 192, 16
 # With fewer classes, a shortlist would save little.
 MANY_CLASSES = 320
 # On the cosines to the classes' means, from which the likely ones are chosen.
@@ -54,11 +54,31 @@ class Shortlists:
         """The (fits, N) losses under (fits, 1 + rank, classes) coefficients."""
         each = []
         for own in coefficients:
-            # Unlike that of an index, an embedding's gradient is summed in a fixed order.
-            chosen = functional.embedding(self.columns, own.T.contiguous())
             others = own.shape[1] - LISTED
-            logits = self.points @ chosen.mT
+            logits = _ListedLogits.apply(own.T.contiguous(), self)
             rest = ((self.points @ own.sum(1)) - logits.sum(-1)) / others + math.log(others)
             logits = torch.cat([logits, rest[..., None]], -1).flatten(0, 1)
             each.append(functional.cross_entropy(logits, self.targets, reduction="none"))
         return torch.stack(each)[:, self.places]
+
+
+class _ListedLogits(torch.autograd.Function):
+    """From (classes, 1 + rank) weights to the (G, R, K) logits of each block's own shortlist.
+
+    It takes a few blocks at a time, since all blocks' weights at once take longer to allocate than to
+    use. Gradients are added block by block, or a GPU would sum them in no fixed order.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, lists: Shortlists) -> Tensor:
+        ctx.groups = lists.points.split(BLOCKS_AT_ONCE), lists.columns.split(BLOCKS_AT_ONCE)
+        ctx.shape, groups = weights.shape, zip(*ctx.groups, strict=True)
+        return torch.cat([points @ functional.embedding(own, weights).mT for points, own in groups])
+
+    @staticmethod
+    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor, None]:
+        total = slopes.new_zeros(ctx.shape)
+        for slope, points, columns in zip(slopes.split(BLOCKS_AT_ONCE), *ctx.groups, strict=True):
+            for own, gradient in zip(columns, slope.mT @ points, strict=True):
+                total.index_add_(0, own, gradient)
+        return total, None
