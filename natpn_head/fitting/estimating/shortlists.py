@@ -15,9 +15,9 @@ from torch.nn import functional
 from natpn_head.density.latent_map import directions
 from natpn_head.density.moments import group_means
 
-BLOCK_ROWS, LISTED, BLOCKS_AT_ONCE = 64, 192, 16
+BLOCK_ROWS, LISTED, BLOCKS_AT_ONCE = 64, 128, 16
 # With fewer classes, a shortlist would save little.
-MANY_CLASSES = 320
+MANY_CLASSES = 256
 # On the cosines to the classes' means, from which the likely ones are chosen.
 SHARPNESS = 10.0
 
