@@ -9,7 +9,6 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -61,7 +60,9 @@ def build_server(service: Service, training: Mapping[str, Any] | None = None) ->
     service.batcher.thread.submit(service.warm_up).result()
     config = uvicorn.Config(
         build_app(service, training or {}),
-        http="natpn_head.serving.parser:LimitedHeaders" if find_spec("httptools") else "h11",
+        # httptools is a little faster, but keeps headers of any size, and loses the body of a
+        # request that offers HTTP/2, as Java's client does.
+        http="h11",
         log_level="warning",
         access_log=False,
         lifespan="on",

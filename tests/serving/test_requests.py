@@ -39,13 +39,10 @@ def test_requests_that_wait_together_are_one_batch(serve, hold, head, rows):
     assert (client.metric("batch_inputs_count"), client.metric("batch_inputs_sum")) == (2, 21)
 
 
-def test_endless_headers_are_refused_and_many_short_ones_are_not(serve, head, rows):
-    client = serve(head)
-    with socket.create_connection(("127.0.0.1", client.base_url.port), timeout=60) as line:
-        line.sendall(b"POST /predict HTTP/1.1\r\nCookie: ".ljust(64 * 1024 + 1, b"x"))
-        assert b"headers are over the limit of 65,536 bytes" in line.makefile("rb").read()
-    for _ in range(10):
-        assert client.get("/health", headers={"Cookie": "x" * 20_000}).status_code == 200
+def test_a_request_that_offers_http_2_is_answered(serve, head, rows):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    response = serve(head).post("/predict", json={"inputs": rows[:2]}, headers=offer)
+    assert values(response) == head.predict(rows[:2]).value
 
 
 def test_a_full_queue_refuses_at_once(serve, hold, head, rows):
