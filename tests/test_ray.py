@@ -210,7 +210,9 @@ class TestTables:
         natpn_head.ray.fit(ours, write(tmp_path, {"tokens": words, "labels": tags}), **QUIET)
         assert_same_fit(ours, theirs.fit(words, tags, **QUIET), words)
         found = natpn_head.ray.predict(ours, tmp_path).whole.to_pylist()
-        assert_records(found, theirs.predict(words))
+        # File by file, as a worker runs them: other batches round otherwise, which can move a rank.
+        for rows in (slice(14), slice(14, 27), slice(27, 40)):
+            assert_records(found[rows], theirs.predict(words[rows]))
 
     def test_a_kept_classifier_needs_no_labels(self, tmp_path):
         x, backbone = blobs()[0], mlp(8)

@@ -1,6 +1,7 @@
 """What earlier releases saved opens whole. Never rewrite these fixtures."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,12 @@ every_fixture = pytest.mark.parametrize(
 )
 
 
+def words_and_scores(encoded):
+    """What a head said, without the scores of its entities, and those scores as numbers."""
+    pieces = re.split(r"(?<='score': )([\d.e-]+)", bytes(encoded.tolist()).decode())
+    return pieces[::2], [float(score) for score in pieces[1::2]]
+
+
 def test_every_task_has_a_fixture_in_the_present_format():
     manifests = ROOT.glob(f"format-{FORMAT_VERSION}/*/natpn_config.json")
     assert {json.loads(x.read_text())["task"] for x in manifests} == set(TASKS)
@@ -38,6 +45,8 @@ def test_every_released_kind_of_head_answers_as_it_did_and_can_learn(version, na
     # Processors round sums differently, and a log density is a difference of large ones.
     for own in {"log_evidence", "anomaly_map"} & set(recorded):
         torch.testing.assert_close(found[own], recorded.pop(own), rtol=0.02, atol=0.1)
+    words, scores = words_and_scores(recorded.pop("words"))
+    assert words_and_scores(found["words"]) == (words, pytest.approx(scores, abs=1e-5))
     torch.testing.assert_close({n: found[n] for n in recorded}, recorded, rtol=2e-3, atol=2e-3)
     model.save_pretrained(tmp_path)
     torch.testing.assert_close(answers_of_kind(natpn.load(tmp_path), name), found, rtol=0, atol=0)
