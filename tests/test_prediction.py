@@ -9,6 +9,7 @@ from samples import QUIET, TASKS, blobs, task_data
 from scipy import stats
 
 from natpn_head import NatPNHead
+from natpn_head.basics.text_table import format_value
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +65,11 @@ def test_prints_a_small_table(case):
     lines = repr(case[2]).splitlines()
     assert lines[0].split() == ["value", "confidence", "familiarity", "decision"]
     assert lines[11:] == ["… 100 rows"]
+
+
+def test_an_entitys_numbers_print_rounded_like_any_other():
+    entity = {"score": 0.911454975605011, "label": "tie", "box": {"xmin": 225}}
+    assert format_value(entity) == "{'score': 0.911, 'label': 'tie', 'box': {'xmin': 225}}"
 
 
 @pytest.mark.parametrize("task", TASKS)
