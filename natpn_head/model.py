@@ -14,6 +14,7 @@ from natpn_head.basics.notices import warn
 from natpn_head.config import HeadConfig
 from natpn_head.encoding.batches import Pass
 from natpn_head.encoding.encoder import Backbone
+from natpn_head.encoding.packing import forget_packed
 from natpn_head.encoding.reading import precision
 from natpn_head.encoding.unfreezing import Unfreezer
 from natpn_head.families import families_for
@@ -231,6 +232,7 @@ class NatPNModel(Learner):
         if self._unfreezer is not None:
             self._unfreezer.restore()
         self._adapter.release()
+        forget_packed(self._adapter.backbone)
         self._is_detached = True
         return self.backbone
 

@@ -41,6 +41,9 @@ class OnnxBackbone(Backbone):
 
         return nullcontext(Reader(partial(self._read, run), gated, runtime.name))
 
+    def for_few_inputs(self, watch: Watch) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def for_fitting(self, run: Pass, source: Source) -> Pass:
         run = super().for_fitting(run, source)
         self.runtime.follow(self.adapter, thorough=True)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Protocol, Self, runtime_checkable
@@ -21,6 +21,7 @@ from natpn_head.encoding.batches import Pass
 from natpn_head.encoding.features import feature_batches
 from natpn_head.encoding.fingerprint import Watch
 from natpn_head.encoding.gates import EARLY_EXIT, Depth, StopsEarly
+from natpn_head.encoding.packing import packed
 from natpn_head.encoding.processes import ALONE, Team, assemble
 from natpn_head.encoding.reading import Reader, precision_name, read_batches, torch_reader
 from natpn_head.encoding.unfreezing import Unfreezer
@@ -97,6 +98,10 @@ class Encoder(ABC):
         `version` must change when the part's weights do.
         """
         return partial(function, part)
+
+    def for_few_inputs(self, watch: Watch) -> AbstractContextManager[None]:
+        """The context in which a few inputs are read fastest, once the watch has found no change."""
+        return nullcontext()
 
     def depths(self) -> list[Depth] | None:
         """Where the earlier layers lie, if inputs may leave there; known once some were read."""
@@ -202,6 +207,13 @@ class Backbone(Encoder):
 
     def reader(self, run: Pass) -> AbstractContextManager[Reader]:
         return torch_reader(self.adapter, run, self.autocast)
+
+    def for_few_inputs(self, watch: Watch) -> AbstractContextManager[None]:
+        """Packed weights for texts. A model's own answers must not change even by rounding."""
+        if self.shifts_matter() or _follows(type(self.adapter), Judge):
+            return nullcontext()
+        version = (watch.digest, watch.last_spot_check)
+        return packed(self.module, version, lambda: not self.has_changed(watch, thorough=True))
 
     def depths(self) -> list[Depth] | None:
         adapter = self.adapter

@@ -140,7 +140,7 @@ class Watch:
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         self._fingerprint = Fingerprint.of(weights)
-        self._digest, self._spot_check = self._fingerprint.digest(), SpotCheck()
+        self.digest, self._spot_check = self._fingerprint.digest(), SpotCheck()
         self._verdict: tuple[object, bool] = (None, False)
 
     def has_changed(
@@ -155,7 +155,7 @@ class Watch:
 
     def is_of_same(self, other: "Watch") -> bool:
         """Whether the two were given the same weights."""
-        return self._digest == other._digest
+        return self.digest == other.digest
 
     @property
     def last_spot_check(self) -> object:

@@ -1,5 +1,6 @@
 """`predict`, `embed` and `drift`: the verbs that need no labels."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,8 @@ from natpn_head.verbs.scorers import Scorer, latents
 
 # Reading every weight costs as much as a few inputs, so fewer than this get only a spot check.
 THOROUGH_FROM = 512
+# Only calls this short pay for a packed copy of the weights, since only they gain from it.
+FEW_INPUTS = 4
 
 
 def predict(scorer: Scorer, inputs: Any, run: Pass) -> Prediction:
@@ -32,7 +35,9 @@ def predict(scorer: Scorer, inputs: Any, run: Pass) -> Prediction:
         warn(NO_THRESHOLD)
     if source.shuffled:
         warn("This DataLoader shuffles, so the predictions are not in its data set's order.")
-    return scorer.prediction(scorer.score(source, run), source.index)
+    is_short = source.size is not None and source.size <= FEW_INPUTS
+    with scorer.for_few_inputs() if is_short else nullcontext():
+        return scorer.prediction(scorer.score(source, run), source.index)
 
 
 def embed(encoder: Encoder, state: FitState | None, inputs: Any, run: Pass) -> Tensor:

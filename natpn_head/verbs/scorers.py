@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -131,6 +132,13 @@ class Scorer(ABC):
         if not own.guaranteed or self.is_stale() or self.has_other_precision():
             return None
         return {"false_alarm": own.false_alarm, "max_error": own.max_error}
+
+    def for_few_inputs(self) -> AbstractContextManager[None]:
+        """The context in which a few inputs are read fastest. Call `check_weights` first."""
+        first = self.members[0]
+        if first.staleness:
+            return nullcontext()
+        return first.encoder.for_few_inputs(first.state.watches[1])
 
     def check_weights(self, tolerates_stale: bool = False, thorough: bool = True) -> None:
         """Raises, or warns, where the weights are no longer those that the head was fitted on."""
