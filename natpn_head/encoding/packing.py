@@ -27,10 +27,10 @@ HAS_KERNELS = (
 
 
 class _PackedLayer:
-    """Stands in for a linear layer's `forward`, in the thread that last became its `user`."""
+    """Stands in for a linear layer's `forward`, in the threads that are listed in `users`."""
 
-    def __init__(self, layer: nn.Linear) -> None:
-        self.layer, self.user = layer, 0
+    def __init__(self, layer: nn.Linear, users: list[int]) -> None:
+        self.layer, self._users = layer, users
         self._weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 16)
         self._bias, self._most_values = layer.bias, FEW_TOKENS * layer.in_features
         self._product = torch.ops.mkldnn._linear_pointwise.default
@@ -42,7 +42,7 @@ class _PackedLayer:
     def __call__(self, input: Tensor) -> Tensor:
         if (
             torch.compiler.is_compiling()
-            or self.user != threading.get_ident()
+            or threading.get_ident() not in self._users
             or torch.is_autocast_enabled("cpu")
             or input.is_nested
             or not 0 < input.numel() <= self._most_values
@@ -52,36 +52,50 @@ class _PackedLayer:
         return output
 
 
-# By backbone, so that its heads share them: the version of the weights, and the layers.
-_packed: WeakKeyDictionary[nn.Module, tuple[object, list[_PackedLayer]]] = WeakKeyDictionary()
-_in_use = threading.Lock()
+class _Packing:
+    """One version of a backbone's packed layers, which stand in while any thread uses them."""
+
+    def __init__(self, version: object, layers: list[nn.Linear]) -> None:
+        self.version = version
+        self._users: list[int] = []
+        self._stand_ins = [_PackedLayer(layer, self._users) for layer in layers]
+
+    def enter(self) -> None:
+        self._users.append(threading.get_ident())
+        for own in self._stand_ins:
+            vars(own.layer).setdefault("forward", own)  # a `forward` of the user's own stays
+
+    def leave(self) -> None:
+        self._users.remove(threading.get_ident())
+        for own in self._stand_ins if not self._users else ():
+            if vars(own.layer).get("forward") is own:
+                del vars(own.layer)["forward"]
+
+
+# By backbone, so that its heads share them.
+_packed: WeakKeyDictionary[nn.Module, _Packing] = WeakKeyDictionary()
+_changing = threading.Lock()
 
 
 @contextmanager
 def packed(backbone: nn.Module, version: object, may_copy: Callable[[], bool]) -> Iterator[None]:
-    """Makes the backbone use packed weights for a while, unless another thread is using some.
+    """Makes the backbone use packed weights for a while, in this thread.
 
     They are copied again when `version` changes, and only if `may_copy` then says so.
     """
-    if not (HAS_KERNELS and torch.backends.mkldnn.enabled and _in_use.acquire(blocking=False)):
+    if not (HAS_KERNELS and torch.backends.mkldnn.enabled):
         yield
         return
-    layers: list[_PackedLayer] = []
+    with _changing:
+        if (own := _packed.get(backbone)) is None or own.version != version:
+            layers = _layers_to_pack(backbone)
+            own = _packed[backbone] = _Packing(version, layers if layers and may_copy() else [])
+        own.enter()
     try:
-        if _packed.get(backbone, (None,))[0] != version:
-            forget_packed(backbone)
-            if not (wanted := _layers_to_pack(backbone)) or may_copy():
-                _packed[backbone] = (version, list(map(_PackedLayer, wanted)))
-        # A layer that has a `forward` of its own keeps it.
-        layers = [x for x in _packed.get(backbone, (None, []))[1] if "forward" not in vars(x.layer)]
-        thread = threading.get_ident()
-        for own in layers:
-            own.user, vars(own.layer)["forward"] = thread, own
         yield
     finally:
-        for own in layers:
-            vars(own.layer).pop("forward", None)
-        _in_use.release()
+        with _changing:
+            own.leave()
 
 
 def forget_packed(backbone: nn.Module) -> None:

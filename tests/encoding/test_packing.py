@@ -53,6 +53,18 @@ def test_a_packed_backbone_gives_its_own_output():
             torch.testing.assert_close(backbone(tokens).last_hidden_state, own)
 
 
+def test_a_thread_keeps_them_when_another_is_done():
+    backbone, tokens = text_model(), torch.randint(5, 30, (1, 9))
+
+    def come_and_go():
+        with packing.packed(backbone, 1, lambda: True):
+            pass
+
+    with torch.no_grad(), packing.packed(backbone, 1, lambda: True), ThreadPoolExecutor() as other:
+        other.submit(come_and_go).result()
+        assert uses_packed(lambda: backbone(tokens))
+
+
 def test_the_backbone_is_left_as_it_was_even_after_an_error(model):
     with pytest.raises((TypeError, ValueError)):
         model.predict([None])
