@@ -211,7 +211,7 @@ class TestTables:
         assert_same_fit(ours, theirs.fit(words, tags, **QUIET), words)
         found = natpn_head.ray.predict(ours, tmp_path).whole.to_pylist()
         # File by file, as a worker runs them: other batches round otherwise, which can move a rank.
-        for rows in (slice(14), slice(14, 27), slice(27, 40)):
+        for rows in (slice(14), slice(14, 27), slice(27, None)):
             assert_records(found[rows], theirs.predict(words[rows]))
 
     def test_a_kept_classifier_needs_no_labels(self, tmp_path):
