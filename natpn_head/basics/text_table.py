@@ -23,8 +23,10 @@ def format_value(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(format_value, value[:MAX_CELL]))}]"
     if isinstance(value, dict):
-        shown = (repr(x) if isinstance(x, str) else format_value(x) for x in value.values())
-        return f"{{{', '.join(map('{!r}: {}'.format, value, shown))}}}"
+        shown = {
+            name: repr(x) if isinstance(x, str) else format_value(x) for name, x in value.items()
+        }
+        return "{" + ", ".join(f"{name!r}: {text}" for name, text in shown.items()) + "}"
     if isinstance(value, float):
         return f"{value:.3f}" if value == 0 or 1e-3 <= abs(value) < 1e9 else f"{value:.3g}"
     return str(value)

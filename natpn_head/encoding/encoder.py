@@ -212,6 +212,8 @@ class Backbone(Encoder):
         """Packed weights for texts. A model's own answers must not change even by rounding."""
         if self.shifts_matter() or _follows(type(self.adapter), Judge):
             return nullcontext()
+        if self.autocast and self.precision() == "bfloat16":  # which would read none of them
+            return nullcontext()
         version = (watch.digest, watch.last_spot_check)
         return packed(self.module, version, lambda: not self.has_changed(watch, thorough=True))
 

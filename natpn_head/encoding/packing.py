@@ -4,7 +4,6 @@ PyTorch rearranges a weight for the CPU's kernel on every call, and for a short 
 third of the layer's time. A packed copy is rearranged once.
 """
 
-import platform
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,14 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from natpn_head.encoding.fingerprint import all_modules
+from natpn_head.encoding.reading import IS_X86
 
 # With more tokens than this, packing gains nothing.
 FEW_TOKENS = 128
 # The copies double the memory of the linear layers, so larger backbones get none.
 MAX_PACKED_BYTES = 2**29
-HAS_KERNELS = (
-    platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
-)
+HAS_KERNELS = IS_X86 and torch.backends.mkldnn.is_available()
 
 
 class _PackedLayer:
@@ -67,7 +65,9 @@ class _Packing:
 
     def leave(self) -> None:
         self._users.remove(threading.get_ident())
-        for own in self._stand_ins if not self._users else ():
+        if self._users:
+            return
+        for own in self._stand_ins:
             if vars(own.layer).get("forward") is own:
                 del vars(own.layer)["forward"]
 

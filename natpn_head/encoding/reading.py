@@ -19,6 +19,8 @@ from natpn_head.encoding.cache import FeatureCache, identity_of
 from natpn_head.encoding.gates import Gated, Gates
 from natpn_head.encoding.unfreezing import in_eval_mode
 
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+
 
 def precision(adapter: Adapter, autocast: bool) -> AbstractContextManager[Any]:
     """The context in which the backbone runs: bfloat16 autocast, if asked for and supported."""
@@ -42,7 +44,7 @@ def has_bfloat16(device: torch.device) -> bool:
         return torch.cuda.get_device_capability(device)[0] >= 8 or torch.version.hip is not None
     if device.type != "cpu":
         return True
-    if platform.machine().lower() in ("x86_64", "amd64"):
+    if IS_X86:
         return bool(torch.cpu._is_avx512_bf16_supported())
     has_kernels = torch.backends.mkldnn.is_available()
     return bool(has_kernels and torch.ops.mkldnn._is_mkldnn_bf16_supported())

@@ -10,7 +10,7 @@ import torch
 from samples import QUIET, assert_same, sentences, text_model, tokenizer
 
 import natpn_head as natpn
-from natpn_head.encoding import packing
+from natpn_head.encoding import packing, reading
 
 pytestmark = pytest.mark.skipif(not packing.HAS_KERNELS, reason="needs oneDNN on x86")
 TEXTS, LABELS = sentences(60)
@@ -122,6 +122,14 @@ def test_other_precisions_and_large_backbones_get_none(model, monkeypatch):
     assert not uses_packed(lambda: model.double().predict(TEXTS[0]))
     monkeypatch.setattr(packing, "MAX_PACKED_BYTES", 100)
     assert not uses_packed(lambda: model.float().predict(TEXTS[0]))
+
+
+def test_a_head_that_runs_in_bfloat16_makes_none(monkeypatch):
+    monkeypatch.setattr(reading, "has_bfloat16", lambda device: True)
+    config = natpn.HeadConfig(autocast=True)
+    model = natpn.attach(text_model(), processor=tokenizer(), config=config)
+    model.fit(TEXTS, LABELS, **QUIET).predict(TEXTS[0])
+    assert model.backbone not in packing._packed
 
 
 def test_a_user_can_turn_them_off(model, monkeypatch):
