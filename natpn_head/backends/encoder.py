@@ -1,5 +1,6 @@
 """A backbone that ONNX Runtime runs. Its adapter still prepares the inputs."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -41,7 +42,9 @@ class OnnxBackbone(Backbone):
 
         return nullcontext(Reader(partial(self._read, run), gated, runtime.name))
 
-    def for_few_inputs(self, watch: Watch) -> AbstractContextManager[None]:
+    def for_few_inputs(
+        self, watch: Watch, is_unchanged: Callable[[], bool]
+    ) -> AbstractContextManager[None]:
         return nullcontext()
 
     def for_fitting(self, run: Pass, source: Source) -> Pass:

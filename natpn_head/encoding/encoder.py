@@ -99,8 +99,13 @@ class Encoder(ABC):
         """
         return partial(function, part)
 
-    def for_few_inputs(self, watch: Watch) -> AbstractContextManager[None]:
-        """The context in which a few inputs are read fastest, once the watch has found no change."""
+    def for_few_inputs(
+        self, watch: Watch, is_unchanged: Callable[[], bool]
+    ) -> AbstractContextManager[None]:
+        """The context in which a few inputs are read fastest, once the watch has found no change.
+
+        `is_unchanged` reads every weight, and is asked only before they are copied.
+        """
         return nullcontext()
 
     def depths(self) -> list[Depth] | None:
@@ -208,14 +213,16 @@ class Backbone(Encoder):
     def reader(self, run: Pass) -> AbstractContextManager[Reader]:
         return torch_reader(self.adapter, run, self.autocast)
 
-    def for_few_inputs(self, watch: Watch) -> AbstractContextManager[None]:
+    def for_few_inputs(
+        self, watch: Watch, is_unchanged: Callable[[], bool]
+    ) -> AbstractContextManager[None]:
         """Packed weights for texts. A model's own answers must not change even by rounding."""
         if self.shifts_matter() or _follows(type(self.adapter), Judge):
             return nullcontext()
         if self.autocast and self.precision() == "bfloat16":  # which would read none of them
             return nullcontext()
         version = (watch.digest, watch.last_spot_check)
-        return packed(self.module, version, lambda: not self.has_changed(watch, thorough=True))
+        return packed(self.module, version, is_unchanged)
 
     def depths(self) -> list[Depth] | None:
         adapter = self.adapter

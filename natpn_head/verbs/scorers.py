@@ -138,7 +138,12 @@ class Scorer(ABC):
         first = self.members[0]
         if first.staleness:
             return nullcontext()
-        return first.encoder.for_few_inputs(first.state.watches[1])
+
+        def is_unchanged() -> bool:
+            self.check_weights(tolerates_stale=True)
+            return not first.staleness
+
+        return first.encoder.for_few_inputs(first.state.watches[1], is_unchanged)
 
     def check_weights(self, tolerates_stale: bool = False, thorough: bool = True) -> None:
         """Raises, or warns, where the weights are no longer those that the head was fitted on."""

@@ -92,9 +92,10 @@ def test_they_follow_an_edit_that_no_spot_check_sees(model):
 def test_they_are_never_made_from_other_weights_than_the_fitted_ones(model):
     model.predict(TEXTS)
     last_linear(model).weight.data[1] += 1
-    assert not uses_packed(lambda: model.predict(TEXTS[0]))
-    with pytest.raises(RuntimeError, match="other weights"):
-        model.predict(TEXTS[0])
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="other weights"):
+            model.predict(TEXTS[0])
+    assert model.backbone not in packing._packed
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
